@@ -1,0 +1,1 @@
+"""The coordinator: the queue and its HTTP API. It never imports torch or the worker."""

@@ -1,0 +1,13 @@
+"""What a request needs from a worker beyond a plain completion.
+
+A plain completion has one text prompt and only `max_tokens`, `temperature`, `top_p`, `top_k`, `n`
+and `seed`. It needs no capability, so any worker can take it.
+"""
+
+from enum import StrEnum
+
+
+class Capability(StrEnum):
+    """The values are stored in queue keys: add new ones, never rename."""
+
+    LENGTH_CONTROL = "length_control"

@@ -1,0 +1,90 @@
+"""What workers and the coordinator say to each other.
+
+`POST /v1/workers/{id}/poll` takes a `Poll` and gives an `Instruction`.
+`POST /v1/workers/{id}/report` takes a `Report` and gives a `Receipt`.
+
+A worker has one poll and one report in flight at most, side by side. Both renew its leases, and
+both are safe to repeat. It lists a job as held from the `run` that brought it until the `Receipt`
+for its outcome, so a job that is leased to it and not listed was lost on the way.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from coordinator.protocol.errors import ErrorDetail
+
+MAX_HELD_JOBS = 4096
+MAX_POLL_SECONDS = 30.0
+
+WorkerStatus = Literal["loading", "ready", "draining", "stopped", "lost", "failed"]
+
+
+class Lease(NamedTuple):
+    """One attempt at one job. Whatever is said about any other attempt changes nothing."""
+
+    job: str
+    attempt: int
+
+
+class WorkerState(BaseModel):
+    """Sent with every poll, so that there is no registration to lose.
+
+    Only a `ready` worker gets jobs. `stopped` and `failed` are final and return every lease.
+    """
+
+    status: Literal["loading", "ready", "draining", "stopped", "failed"]
+    models: list[str] = Field(min_length=1)
+    capabilities: list[str] = []
+    """Values of `Capability`; plain strings, so that a newer worker can name newer ones."""
+    error: str | None = None
+    details: dict[str, Any] = {}
+    """For people to read: host, device, dtype, KV use."""
+
+
+class Poll(BaseModel):
+    state: WorkerState
+    held: list[Lease] = Field([], max_length=MAX_HELD_JOBS)
+    want: int = Field(0, ge=0, le=MAX_HELD_JOBS)
+    """How many more jobs the worker has room for."""
+    wait: float = Field(0, ge=0, le=MAX_POLL_SECONDS)
+    """How long the reply may wait for news. The coordinator cuts it to a third of a lease."""
+
+
+class Assignment(BaseModel):
+    lease: Lease
+    url: str
+    body: dict[str, Any]
+    seed: int
+    """The body's seed, or the one that the job was given at submission."""
+    created_at: int
+    urgent: bool = False
+    """A caller is waiting, so the job goes ahead of those that the worker already holds."""
+
+
+class Instruction(BaseModel):
+    message: Literal["run", "continue", "break"]
+    jobs: list[Assignment] = []
+    dropped: list[Lease] = []
+    """Held leases that are void: cancelled, ended or given to another worker."""
+    lease_seconds: float
+
+
+class Outcome(BaseModel):
+    """How an attempt ended: with OpenAI's reply and status 200, or with an error."""
+
+    lease: Lease
+    status_code: int = 200
+    result: dict[str, Any] | None = None
+    error: ErrorDetail | None = None
+
+
+class Report(BaseModel):
+    outcomes: list[Outcome] = []
+
+
+class Receipt(BaseModel):
+    """Everything in the report is stored, or was stale."""
+
+    dropped: list[Lease] = []
+    """Leases named in the report that are void, besides those that it ended."""

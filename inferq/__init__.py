@@ -1,0 +1,1 @@
+"""inferq: a durable queue for LLM inference."""

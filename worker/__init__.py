@@ -1,0 +1,1 @@
+"""The worker: polls a coordinator, generates, and reports OpenAI-style replies."""
