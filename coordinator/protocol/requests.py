@@ -8,6 +8,7 @@ from coordinator.protocol.capabilities import Capability
 from coordinator.protocol.errors import InvalidRequest
 
 COMPLETIONS_URL = "/v1/completions"
+URLS = (COMPLETIONS_URL,)
 
 
 class GenerationRequest(BaseModel):
