@@ -176,7 +176,7 @@ class Client(_Connection):
                         line.clear()
 
     def workers(self) -> list[Worker]:
-        return list(self._list(Page[Worker], "/v1/workers"))
+        return self._call(Page[Worker], "GET", "/v1/workers").data
 
     def break_worker(self, id: str) -> Worker:
         """Tell a worker to hand its jobs back and exit."""
@@ -184,7 +184,7 @@ class Client(_Connection):
 
     def models(self) -> list[Model]:
         """The models that live workers name."""
-        return list(self._list(Page[Model], "/v1/models"))
+        return self._call(Page[Model], "GET", "/v1/models").data
 
     def _list(self, shape: type[Page[_Reply]], path: str) -> Iterator[_Reply]:
         query: dict[str, str | int | None] = {"limit": _PAGE_SIZE}

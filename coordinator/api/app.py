@@ -1,0 +1,35 @@
+"""Puts the routers together as one ASGI application."""
+
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from coordinator.api import batches, files, jobs, simple, workers
+from coordinator.api.replies import shape_replies
+from coordinator.api.services import Services
+from coordinator.api.wakeups import Wakeups
+from coordinator.store import Store
+
+_WORKER_THREADS = 8
+
+
+def create_app(store: Store, wakeups: Wakeups) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Services]]:
+        with ThreadPoolExecutor(_WORKER_THREADS, "inferq-work") as worker_threads:
+            yield {"services": Services(store, wakeups, worker_threads)}
+
+    # With no schema there are no documentation pages either, which load scripts from a CDN.
+    app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
+    shape_replies(app)
+    # Routes are tried in order, so the busiest come first.
+    for module in (workers, jobs, batches, files, simple):
+        app.include_router(module.router)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    return app

@@ -1,0 +1,87 @@
+"""`/v1/jobs`, and OpenAI's generation routes, each of which is a job whose caller waits."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from pydantic import Field
+
+from coordinator.api.parsing import Body, PageQuery, Query, read, read_object, read_query
+from coordinator.api.replies import DO_NOT_RETRY, json_reply
+from coordinator.api.services import Injected
+from coordinator.protocol.errors import Unavailable
+from coordinator.protocol.records import Job, JobStatus, Page
+from coordinator.protocol.requests import URLS
+from coordinator.protocol.work import MAX_POLL_SECONDS
+
+router = APIRouter()
+
+
+class Submission(Body):
+    url: str
+    body: dict[str, Any]
+    priority: int = 0
+
+
+class JobsQuery(PageQuery):
+    status: JobStatus | None = None
+
+
+class JobQuery(Query):
+    wait: float = Field(0, ge=0, le=MAX_POLL_SECONDS)
+
+
+@router.post("/v1/jobs")
+async def submit_job(request: Request, services: Injected) -> Job:
+    job = await read(request, Submission)
+    submit = services.store.jobs.submit
+    return await run_in_threadpool(submit, job.url, job.body, priority=job.priority)
+
+
+@router.get("/v1/jobs")
+def list_jobs(request: Request, services: Injected) -> Page[Job]:
+    query = read_query(request, JobsQuery)
+    return services.store.jobs.list(after=query.after, limit=query.limit, status=query.status)
+
+
+@router.get("/v1/jobs/{job_id}")
+async def get_job(job_id: str, request: Request, services: Injected) -> Job:
+    query = read_query(request, JobQuery)
+    deadline = asyncio.get_running_loop().time() + query.wait
+    with services.wakeups.for_job(job_id, request.receive) as waiter:
+        job = await run_in_threadpool(services.store.jobs.get, job_id)
+        if job.ended or not query.wait:
+            return job
+        await waiter.wait(deadline)
+    return await run_in_threadpool(services.store.jobs.get, job_id)
+
+
+@router.post("/v1/jobs/{job_id}/cancel")
+def cancel_job(job_id: str, services: Injected) -> Job:
+    return services.store.jobs.cancel(job_id)
+
+
+def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]]:
+    async def call(request: Request, services: Injected) -> Response:
+        jobs = services.store.jobs
+        job = await run_in_threadpool(jobs.submit, url, await read_object(request), waiting=True)
+        reply = None
+        try:
+            with services.wakeups.for_job(job.id, request.receive) as waiter:
+                while (reply := await run_in_threadpool(jobs.reply, job.id)) is None:
+                    if not await waiter.wait():
+                        # If instead the caller has hung up, nobody reads this.
+                        raise Unavailable("The coordinator is stopping.", code="shutting_down")
+        finally:
+            if reply is None:
+                await run_in_threadpool(jobs.cancel, job.id)
+        headers = None if reply.status_code == 200 else DO_NOT_RETRY
+        return json_reply(reply.body, reply.status_code, headers)
+
+    return call
+
+
+for _url in URLS:
+    router.post(_url)(_waiting_call(_url))

@@ -1,0 +1,82 @@
+"""What all replies share: a request id and, for any failure, OpenAI's error shape."""
+
+import secrets
+from collections.abc import Mapping
+
+import orjson
+from fastapi import FastAPI, Request, Response
+from loguru import logger
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from coordinator.protocol.errors import ApiError, InvalidRequest, Unavailable
+
+# The OpenAI SDK would repeat a 409, to no use, or a 5xx, and so run or create something twice.
+DO_NOT_RETRY = {"x-should-retry": "false"}
+
+
+def json_reply(
+    content: bytes | str, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    """A reply of JSON that is already encoded."""
+    return Response(content, status, headers, media_type="application/json")
+
+
+def shape_replies(app: FastAPI) -> None:
+    app.add_middleware(_Envelope)
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: Request, error: ApiError) -> Response:
+        return _error_reply(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        route = f"{request.method} {request.scope['path'][:200]!r}"
+        message, code = {
+            404: (f"There is no route {route}.", "unknown_url"),
+            405: (f"The method is not allowed: {route}.", "method_not_allowed"),
+        }.get(error.status_code, (error.detail, None))
+        reply = _error_reply(InvalidRequest(message, code=code))
+        reply.status_code = error.status_code
+        reply.headers.update(error.headers or {})
+        return reply
+
+
+def _error_reply(error: ApiError) -> Response:
+    content = orjson.dumps({"error": error.detail.model_dump()})
+    return json_reply(content, error.status, {} if isinstance(error, Unavailable) else DO_NOT_RETRY)
+
+
+class _Envelope:
+    """Stamps each reply with an id, and turns a crash into a 500 that names it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = f"req_{secrets.token_hex(12)}"
+        started = False
+
+        async def stamped(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", request_id.encode()),
+                    (b"x-content-type-options", b"nosniff"),
+                ]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, stamped)
+        except ClientDisconnect:
+            pass
+        except Exception:
+            # In mid-reply, only a broken connection tells the client that it has not got it all.
+            if started or scope["type"] != "http":
+                raise
+            logger.exception("Request {} to {!r} failed", request_id, scope["path"])
+            message = f"The coordinator failed. Its log has the cause, under {request_id}."
+            await _error_reply(ApiError(message))(scope, receive, stamped)

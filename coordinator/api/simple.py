@@ -1,0 +1,58 @@
+"""`/eth`: the simple worker protocol, for a short script around `model.generate`."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from loguru import logger
+from pydantic import BaseModel, Field
+
+from coordinator.api.parsing import MAX_REPORT_BYTES, read, validate
+from coordinator.api.services import Injected
+from coordinator.protocol.requests import GenerationRequest
+
+router = APIRouter(prefix="/eth")
+
+
+class Address(BaseModel):
+    """What a path says of the workers that it is about."""
+
+    model: Annotated[str, GenerationRequest.model_fields["model"]]
+    rank: int = Field(0, ge=0)
+
+
+class StatusUpdate(BaseModel):
+    status: str
+    returned_payload: Any = None
+
+
+@router.get("/instructions/{model:path}/{rank}")
+async def get_instructions(request: Request, services: Injected) -> list[dict[str, Any]]:
+    asker = validate(Address, request.path_params)
+    return await services.for_worker(services.store.simple.instructions, asker.model, asker.rank)
+
+
+@router.post("/update_status/{job_id}")
+async def update_status(job_id: str, request: Request, services: Injected) -> dict[str, bool]:
+    update = await read(request, StatusUpdate, MAX_REPORT_BYTES)
+    status, payload = update.status, update.returned_payload
+    store = services.store
+    accepted = await services.for_worker(store.simple.update_status, job_id, status, payload)
+    if status == "failed" and not accepted:
+        logger.warning(
+            "A simple worker failed, under the id {!r:.100}: {!r:.2000}", job_id, payload
+        )
+    return {"accepted": accepted}
+
+
+@router.post("/break/{model:path}")
+def set_break(request: Request, services: Injected) -> dict[str, str | bool]:
+    model = validate(Address, request.path_params).model
+    services.store.simple.set_break(model)
+    return {"model": model, "break": True}
+
+
+@router.delete("/break/{model:path}")
+def clear_break(request: Request, services: Injected) -> dict[str, str | bool]:
+    model = validate(Address, request.path_params).model
+    services.store.simple.clear_break(model)
+    return {"model": model, "break": False}

@@ -1,0 +1,159 @@
+"""Wakes long polls and waiting callers when the store has news for them.
+
+A wake-up carries no data: whoever is woken asks the store again, so a spurious one is harmless.
+`Wakeups.deliver` is the only way in, for any source of news. A waiter is registered before its
+first question to the store, or news between the answer and the wait would be missed.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Generic, TypeVar
+
+from starlette.types import Receive
+
+from coordinator.protocol.work import Poll
+from coordinator.store import News
+
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Waiter:
+    """One request, whose body has been read, asleep on the event loop."""
+
+    def __init__(self, receive: Receive) -> None:
+        self.dismissed = False
+        self.woken_for: str | None = None
+        """The model whose new job this waiter was picked for, until it goes to claim it."""
+        self._receive = receive
+        self._news = asyncio.Event()
+        self._hangup: asyncio.Task[None] | None = None
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def dismiss(self) -> None:
+        self.dismissed = True
+        self.wake()
+
+    async def wait(self, deadline: float | None = None) -> bool:
+        """True on news. False at the deadline (in loop time), on dismissal or on a hang-up."""
+        if self._hangup is None:
+            self._hangup = asyncio.create_task(self._dismiss_on_hangup())
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._news.wait()
+        if self.dismissed or not self._news.is_set():
+            return False
+        self._news.clear()
+        self.woken_for = None
+        return True
+
+    def close(self) -> None:
+        if self._hangup is not None:
+            self._hangup.cancel()
+
+    async def _dismiss_on_hangup(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.dismiss()
+
+
+class _Lines(Generic[_Key]):
+    """Waiters by key, each line in order of arrival."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[_Key, dict[Waiter, None]] = {}
+
+    def __getitem__(self, key: _Key) -> Iterator[Waiter]:
+        return iter(self.by_key.get(key, ()))
+
+    @contextmanager
+    def join(self, key: _Key, waiter: Waiter) -> Iterator[None]:
+        line = self.by_key.setdefault(key, {})
+        line[waiter] = None
+        try:
+            yield
+        finally:
+            del line[waiter]
+            if not line:
+                del self.by_key[key]
+
+
+class Wakeups:
+    """`deliver` and `close` may be called on any thread; the rest belongs to the event loop."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._closed = False
+        self._by_job = _Lines[str]()
+        self._by_worker = _Lines[str]()
+        self._idle = _Lines[tuple[str, frozenset[str]]]()
+
+    def deliver(self, news: News) -> None:
+        if self._loop is not None and (news.ended_jobs or news.workers or news.new_jobs):
+            with suppress(RuntimeError):  # The loop has closed, so nobody waits.
+                self._loop.call_soon_threadsafe(self._wake, news)
+
+    def close(self) -> None:
+        """Dismiss every waiter, present and future."""
+        self._closed = True
+        if self._loop is not None:
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._dismiss_all)
+
+    @contextmanager
+    def for_job(self, job_id: str, receive: Receive) -> Iterator[Waiter]:
+        """A waiter that is woken when the job ends."""
+        with self._waiter(receive) as waiter, self._by_job.join(job_id, waiter):
+            yield waiter
+
+    @contextmanager
+    def for_poll(self, worker_id: str, poll: Poll, receive: Receive) -> Iterator[Waiter]:
+        """A waiter that is woken by news for this worker or, if it has room, by a new job."""
+        # An earlier poll tells of a state that is past, and must not reach the store again.
+        for earlier in self._by_worker[worker_id]:
+            earlier.dismiss()
+        with self._waiter(receive) as waiter, ExitStack() as lines:
+            lines.enter_context(self._by_worker.join(worker_id, waiter))
+            if poll.want and poll.state.status == "ready":
+                capabilities = frozenset(poll.state.capabilities)
+                for model in set(poll.state.models):
+                    lines.enter_context(self._idle.join((model, capabilities), waiter))
+            yield waiter
+
+    @contextmanager
+    def _waiter(self, receive: Receive) -> Iterator[Waiter]:
+        self._loop = asyncio.get_running_loop()
+        waiter = Waiter(receive)
+        if self._closed:
+            waiter.dismiss()
+        try:
+            yield waiter
+        finally:
+            waiter.close()
+            if waiter.woken_for is not None:  # It left without looking: the next in line must.
+                self._offer(Counter([waiter.woken_for]))
+
+    def _wake(self, news: News) -> None:
+        for lines, keys in ((self._by_job, news.ended_jobs), (self._by_worker, news.workers)):
+            for key in keys:
+                for waiter in lines[key]:
+                    waiter.wake()
+        self._offer(news.new_jobs)
+
+    def _offer(self, new_jobs: Counter[str]) -> None:
+        # News does not say what the jobs need, so each set of capabilities gets its own chance.
+        for (model, _), line in self._idle.by_key.items():
+            asleep = (waiter for waiter in line if waiter.woken_for is None)
+            for waiter in islice(asleep, new_jobs[model]):
+                waiter.woken_for = model
+                waiter.wake()
+
+    def _dismiss_all(self) -> None:
+        for lines in (self._by_job, self._by_worker):
+            for line in lines.by_key.values():
+                for waiter in line:
+                    waiter.dismiss()
