@@ -1,1 +1,37 @@
-"""inferq: a durable queue for LLM inference."""
+"""inferq: a durable queue for LLM inference. Exports the Python client and its errors."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from coordinator.client import Client
+    from coordinator.protocol.errors import (
+        ApiError,
+        Conflict,
+        InferqError,
+        InvalidRequest,
+        NotFound,
+        TooLarge,
+        Unavailable,
+        Unreachable,
+    )
+
+__all__ = [
+    "ApiError",
+    "Client",
+    "Conflict",
+    "InferqError",
+    "InvalidRequest",
+    "NotFound",
+    "TooLarge",
+    "Unavailable",
+    "Unreachable",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that `inferq --help` does not pay for httpx and pydantic.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = "coordinator.client" if name == "Client" else "coordinator.protocol.errors"
+    return getattr(import_module(module), name)

@@ -1,0 +1,53 @@
+"""Turning lines into a batch on a coordinator."""
+
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from coordinator.client import Client
+from coordinator.protocol.errors import InferqError
+from coordinator.protocol.records import Batch
+from coordinator.protocol.requests import URLS
+from inferq.inputs import Line
+
+POLL_SECONDS = 0.1
+COMPLETION_WINDOW = "8760h"
+"""A year, as a run that is resumed next week must not have expired."""
+
+
+def create_batch(
+    client: Client, source: Path, lines: Iterable[Line], metadata: Mapping[str, str] | None = None
+) -> Batch:
+    endpoint = None
+    with tempfile.TemporaryFile() as upload:
+        previous = 0
+        for line in lines:
+            # Blank lines keep the numbers in the coordinator's messages true to the user's file.
+            upload.write(b"\n" * (line.number - previous - 1) + line.text.encode() + b"\n")
+            previous = line.number
+            if endpoint is None and line.url in URLS:
+                endpoint = line.url
+        upload.seek(0)
+        file = client.upload(upload, source.name.encode(errors="replace").decode())
+    return client.create_batch(file.id, endpoint or URLS[0], metadata, COMPLETION_WINDOW)
+
+
+def wait_until_accepted(client: Client, source: Path, batch: Batch) -> Batch:
+    while batch.status == "validating":
+        time.sleep(POLL_SECONDS)
+        batch = client.batch(batch.id)
+    raise_if_refused(source, batch)
+    return batch
+
+
+def raise_if_refused(source: Path, batch: Batch) -> None:
+    if batch.status != "failed":
+        return
+    if not batch.errors or not batch.errors.data:
+        raise InferqError(f"{source}: the batch {batch.id} failed.")
+    first, *others = batch.errors.data
+    message = f"{source}{f', line {first.line}' if first.line else ''}: {first.message}"
+    if numbers := [str(error.line) for error in others if error.line]:
+        message += f" Other broken lines: {', '.join(numbers[:10])}{', ...' * (len(numbers) > 10)}"
+    raise InferqError(message)

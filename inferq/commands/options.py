@@ -1,0 +1,113 @@
+"""Options that several commands share, each declared once."""
+
+import functools
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from worker.options import WorkerOptions
+
+if TYPE_CHECKING:
+    from coordinator.client import Client
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 5000
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
+
+
+def option(name: str, *aliases: str, help: str, **settings: Any) -> Any:
+    """Declare an option that also reads INFERQ_<OPTION>."""
+    variables = [
+        "INFERQ_" + flag.removeprefix("--").replace("-", "_").upper()
+        for flag in (name, *aliases)
+        if flag.startswith("--")
+    ]
+    return typer.Option(name, *aliases, help=help, envvar=variables, show_envvar=False, **settings)
+
+
+Url = Annotated[str, option("--url", metavar="URL", help="The coordinator's address.")]
+Json = Annotated[bool, option("--json", help="Print JSON, for scripts.")]
+InputFile = Annotated[
+    Path, typer.Argument(metavar="FILE", help="OpenAI batch lines.", readable=False)
+]
+DataDir = Annotated[
+    Path | None,
+    option("--data-dir", help="Where the queue is kept.  [default: ~/.local/share/inferq]"),
+]
+
+
+def default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "inferq"
+
+
+def api_key() -> str | None:
+    """The key has no option, since other users of a machine can read a command line."""
+    return os.environ.get("INFERQ_API_KEY") or None
+
+
+def connect(url: str) -> "Client":
+    from coordinator.client import Client
+
+    return Client(url, api_key=api_key())
+
+
+def parse_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size <= 0:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 2GiB.")
+    return size
+
+
+def _worker_flags(
+    model: Annotated[
+        str | None,
+        option("--model", "--model-name", metavar="M", help="A Hugging Face name or a folder."),
+    ] = None,
+    dtype: Annotated[
+        str, option("--dtype", metavar="T", help="float32, bfloat16, float16 or auto.")
+    ] = WorkerOptions.dtype,
+    threads: Annotated[
+        int | None, option("--threads", min=1, metavar="N", help="CPU threads for the model.")
+    ] = None,
+    kv_cache_bytes: Annotated[
+        int | None,
+        option(
+            "--kv-cache-size",
+            parser=parse_size,
+            metavar="SIZE",
+            help="Memory for the KV pool, such as 512MB.",
+        ),
+    ] = None,
+) -> None:
+    """A parameter for each field of `WorkerOptions`, under the same name."""
+
+
+def with_worker_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the worker's flags in place of its `options: WorkerOptions | None`.
+
+    The command gets None when no model is named.
+    """
+    flags = inspect.signature(_worker_flags).parameters
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        values = {name: arguments.pop(name) for name in flags}
+        command(options=WorkerOptions(**values) if values["model"] else None, **arguments)
+
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, own in inspect.signature(command).parameters.items()
+        for parameter in (flags.values() if name == "options" else [own])
+    ]
+    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
+    return with_flags

@@ -1,0 +1,179 @@
+"""Everyday work with a running coordinator: submit, status, results, cancel, workers."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from inferq.commands.options import DEFAULT_URL, InputFile, Json, Url, connect, option
+
+if TYPE_CHECKING:
+    from coordinator.client import Client
+    from coordinator.protocol.records import Batch, Job
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A batch or a job.")]
+
+
+def submit(
+    file: InputFile,
+    model: Annotated[
+        str | None, option("--model", metavar="M", help="The model for lines that name none.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    json: Json = False,
+) -> None:
+    """Queue a file of requests as a batch, and print its id."""
+    from inferq.batches import create_batch, wait_until_accepted
+    from inferq.inputs import read_lines
+    from inferq.terminal import print_json, printable
+
+    with connect(url) as client:
+        batch = create_batch(client, file, read_lines(file, model))
+        batch = wait_until_accepted(client, file, batch)
+    if json:
+        print_json(batch.model_dump())
+    else:
+        print(printable(batch.id))
+
+
+def status(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A batch or a job.")] = None,
+    limit: Annotated[
+        int, option("--limit", min=1, metavar="N", help="How many batches to list.")
+    ] = 20,
+    url: Url = DEFAULT_URL,
+    json: Json = False,
+) -> None:
+    """Show a batch or a job, or list the newest batches."""
+    from inferq.terminal import print_json
+
+    with connect(url) as client:
+        if id:
+            _print_record(_find(client, id), json)
+        elif json:
+            print_json([batch.model_dump() for batch in islice(client.batches(), limit)])
+        else:
+            _print_batches(list(islice(client.batches(), limit)))
+
+
+def results(
+    id: Id,
+    output: Annotated[
+        Path, option("--output", "-o", readable=False, help="The result file; - is stdout.")
+    ] = Path("-"),
+    wait: Annotated[bool, option("--wait", help="Wait for the end first.")] = False,
+    url: Url = DEFAULT_URL,
+    json: Annotated[bool, option("--json", help="Results are JSON with or without this.")] = False,
+) -> None:
+    """Print a batch's result lines so far, or a job's reply."""
+    from coordinator.protocol.errors import InferqError
+    from coordinator.protocol.records import Job
+    from inferq.batches import POLL_SECONDS
+    from inferq.outputs import check_writable, write_results
+    from inferq.terminal import say
+
+    check_writable(output)
+    with connect(url) as client:
+        record = _find(client, id)
+        if isinstance(record, Job):
+            job = client.wait(id) if wait else record
+            if job.result is None:
+                reason = f": {job.error.message}" if job.error else "."
+                raise InferqError(f"The job's status is {job.status}{reason}")
+            write_results(output, [job.result])
+            return
+        while wait and not record.ended:
+            time.sleep(POLL_SECONDS)
+            record = client.batch(id)
+        if record.status == "failed":
+            raise InferqError(f"The batch failed before any work; `inferq status {id}` says why.")
+        write_results(output, client.results(id))
+        if not record.ended:
+            say(f"These are the results so far: the batch's status is {record.status}.")
+
+
+def cancel(id: Id, url: Url = DEFAULT_URL, json: Json = False) -> None:
+    """Cancel a batch or a job. Finished lines are kept."""
+    from coordinator.protocol.records import Job
+
+    with connect(url) as client:
+        is_job = isinstance(_find(client, id), Job)
+        _print_record(client.cancel_job(id) if is_job else client.cancel_batch(id), json)
+
+
+def workers(
+    break_id: Annotated[
+        str | None,
+        option("--break", metavar="ID", help="Tell this worker to hand its jobs back and exit."),
+    ] = None,
+    url: Url = DEFAULT_URL,
+    json: Json = False,
+) -> None:
+    """List the workers, or stop one."""
+    from inferq.terminal import print_json, print_table
+
+    with connect(url) as client:
+        found = [client.break_worker(break_id)] if break_id else client.workers()
+    if json:
+        print_json([worker.model_dump() for worker in found])
+        return
+    rows: list[Sequence[object]] = [("ID", "STATUS", "MODELS", "JOBS", "LAST SEEN", "DETAILS")]
+    for worker in found:
+        details = worker.error or " ".join(f"{k}={v}" for k, v in worker.details.items())
+        models, seen = ", ".join(worker.models), _local_time(worker.last_seen_at)
+        rows.append((worker.id, worker.status, models, worker.running_jobs, seen, details))
+    print_table(rows)
+
+
+def _find(client: "Client", id: str) -> "Batch | Job":
+    from coordinator.protocol.errors import NotFound
+
+    try:
+        return client.batch(id)
+    except NotFound:
+        try:
+            return client.job(id)
+        except NotFound:
+            raise NotFound(f"No batch or job has the id {id!r}.") from None
+
+
+def _print_record(record: "Batch | Job", json: bool) -> None:
+    from coordinator.protocol.records import Job
+    from inferq.terminal import print_json, print_table, printable
+
+    if json:
+        print_json(record.model_dump())
+    elif isinstance(record, Job):
+        error = record.error.message if record.error else None
+        created = _local_time(record.created_at)
+        print_table(
+            [
+                ("ID", "STATUS", "MODEL", "ATTEMPTS", "CREATED", "ERROR"),
+                (record.id, record.status, record.model, record.attempts, created, error),
+            ]
+        )
+    else:
+        _print_batches([record])
+        for fault in record.errors.data if record.errors else []:
+            print(printable(f"line {fault.line}: {fault.message}" if fault.line else fault.message))
+
+
+def _print_batches(batches: Sequence["Batch"]) -> None:
+    from inferq.terminal import print_table
+
+    rows: list[Sequence[object]] = [("ID", "STATUS", "COMPLETED", "FAILED", "TOKENS", "CREATED")]
+    for batch in batches:
+        counts, created = batch.request_counts, _local_time(batch.created_at)
+        done = f"{counts.completed}/{counts.total}"
+        rows.append(
+            (batch.id, batch.status, done, counts.failed, batch.usage.total_tokens, created)
+        )
+    print_table(rows)
+
+
+def _local_time(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds).isoformat(sep=" ")

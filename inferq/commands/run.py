@@ -1,0 +1,79 @@
+"""`inferq run`."""
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from inferq.commands.options import (
+    DataDir,
+    InputFile,
+    Json,
+    connect,
+    default_data_dir,
+    option,
+    with_worker_options,
+)
+from worker.options import WorkerOptions
+
+
+@with_worker_options
+def run(
+    file: InputFile,
+    output: Annotated[
+        Path, option("--output", "-o", readable=False, help="The result file; - is stdout.")
+    ],
+    options: WorkerOptions | None,
+    url: Annotated[
+        str | None, option("--url", metavar="URL", help="Use this coordinator and its workers.")
+    ] = None,
+    data_dir: DataDir = None,
+    fresh: Annotated[bool, option("--fresh", help="Start over instead of resuming.")] = False,
+    json: Json = False,
+) -> None:
+    """Run a file of requests to the end. A rerun resumes."""
+    from coordinator.protocol.errors import InferqError
+    from inferq.inputs import read_lines
+    from inferq.ledger import Ledger
+    from inferq.outputs import check_writable, write_results
+    from inferq.runs import run_batch, run_key
+    from inferq.terminal import print_json, say
+    from inferq.venues import SharedVenue, Venue, private_venue, require_overlap
+
+    check_writable(output)
+    if output.is_file() and output.samefile(file):
+        raise InferqError(f"The results would overwrite the input, {file}. Choose another -o.")
+
+    with closing(Ledger()) as ledger:
+        ledger.add_lines(file, read_lines(file, options.model if options else None))
+        with ExitStack() as stack:
+            venue: Venue
+            key = run_key(ledger, options)
+            if url:
+                dtype = options.dtype if options else WorkerOptions.dtype
+                venue = SharedVenue(stack.enter_context(connect(url)), dtype)
+                if options and options != WorkerOptions(model=options.model, dtype=dtype):
+                    say("With --url no worker is started, so options such as --threads are unused.")
+            elif options:
+                advice = f"--model is {options.model!r}. It fills in only lines that name no model."
+                require_overlap(ledger.models, {options.model}, advice)
+                folder = (data_dir or default_data_dir()) / "runs" / key
+                venue = stack.enter_context(private_venue(folder, options, fresh))
+            else:
+                raise InferqError("Name a model with --model, or a coordinator with --url.")
+            try:
+                summary = run_batch(venue, file, ledger, key, fresh)
+            except (KeyboardInterrupt, SystemExit):
+                say("Stopping. Run the same command again to resume.")
+                raise
+        write_results(output, ledger.results())
+
+    say(f"Wrote {output}: {summary}")
+    if json:
+        print_json(asdict(summary))
+    if summary.status != "completed":
+        raise InferqError(f"The batch {summary.batch_id} ended as {summary.status}.")
+    if not summary.completed:
+        raise typer.Exit(1)

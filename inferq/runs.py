@@ -1,0 +1,116 @@
+"""One file, from its lines to its results. A rerun finds the batch that the first run made."""
+
+import hashlib
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from coordinator.protocol.errors import InferqError, Unavailable, Unreachable
+from coordinator.protocol.records import Batch
+from inferq.batches import POLL_SECONDS, create_batch, raise_if_refused
+from inferq.ledger import Ledger
+from inferq.progress import ProgressDisplay
+from inferq.terminal import say
+from inferq.venues import Venue
+from worker.options import WorkerOptions
+
+KEY_FIELD = "inferq_run"
+OUTAGE_SECONDS = 60
+"""How long a run outlasts a silent coordinator, which is enough for a restart."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Lines and tokens count the whole file; the seconds and the rate, this sitting alone."""
+
+    batch_id: str
+    status: str
+    total: int
+    completed: int
+    failed: int
+    input_tokens: int
+    output_tokens: int
+    seconds: float
+    tokens_per_second: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.completed:,} of {self.total:,} lines completed, {self.failed:,} failed; "
+            f"{self.input_tokens:,} prompt tokens, {self.output_tokens:,} generated tokens; "
+            f"{self.seconds:.1f} s, {self.tokens_per_second:,.1f} tokens/s"
+        )
+
+
+def run_key(ledger: Ledger, options: WorkerOptions | None) -> str:
+    """Name a run by all that decides its results. Threads and the pool's size do not."""
+    parts: list[object] = [ledger.digest]
+    if options:
+        parts += [options.model, options.dtype, _weights_stamp(Path(options.model))]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+
+def _weights_stamp(folder: Path) -> list[tuple[str, int, int]]:
+    """Tell apart checkpoints that were saved one after another into the same folder."""
+    weights = sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
+
+
+def run_batch(venue: Venue, source: Path, ledger: Ledger, key: str, fresh: bool = False) -> Summary:
+    """See the ledger's lines through to the end, and put their results in it."""
+    batch = None if fresh else _earlier_batch(venue, key)
+    if batch is None:
+        served = venue.served_models(ledger.models)
+        # A line that no worker could take would wait for ever. The ledger fails it instead.
+        lines = (line for line in ledger.lines() if line.model is None or line.model in served)
+        batch = create_batch(venue.client, source, lines, {KEY_FIELD: key})
+        earlier_tokens = 0
+    else:
+        earlier_tokens = batch.usage.output_tokens
+        done = batch.request_counts.completed + batch.request_counts.failed
+        say(f"Resuming with {done:,} of {ledger.total:,} lines done; --fresh starts over.")
+
+    batch, seconds = _follow(venue, batch, ledger)
+    raise_if_refused(source, batch)
+    ledger.add_results(venue.client.results(batch.id))
+    return Summary(
+        batch_id=batch.id,
+        status=batch.status,
+        total=ledger.total,
+        completed=batch.request_counts.completed,
+        failed=ledger.total - batch.request_counts.completed,
+        input_tokens=batch.usage.input_tokens,
+        output_tokens=batch.usage.output_tokens,
+        seconds=seconds,
+        tokens_per_second=(batch.usage.output_tokens - earlier_tokens) / seconds if seconds else 0,
+    )
+
+
+def _earlier_batch(venue: Venue, key: str) -> Batch | None:
+    for batch in venue.client.batches():
+        if (batch.metadata or {}).get(KEY_FIELD) == key:
+            given_up = batch.status in ("failed", "expired", "cancelling", "cancelled")
+            return None if given_up else batch
+    return None
+
+
+def _follow(venue: Venue, batch: Batch, ledger: Ledger) -> tuple[Batch, float]:
+    """Wait for the batch to end. Also returns the seconds during which a worker was at hand."""
+    seconds = 0.0
+    last_answer = time.monotonic()
+    with ProgressDisplay() as display:
+        while not batch.ended:
+            time.sleep(POLL_SECONDS)
+            try:
+                batch = venue.client.batch(batch.id)
+                obstacle = None if batch.ended else venue.obstacle(ledger.models)
+            except (Unreachable, Unavailable) as error:
+                if time.monotonic() - last_answer > OUTAGE_SECONDS:
+                    raise InferqError(f"{error} Run again to resume.") from None
+                display.show(batch, "Waiting for the coordinator")
+                continue
+            now = time.monotonic()
+            seconds += 0 if obstacle else now - last_answer
+            last_answer = now
+            display.show(batch, obstacle)
+    return batch, seconds

@@ -1,0 +1,29 @@
+"""Printing. Results go to stdout and commentary to stderr; no text is read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.cells import cell_len, set_cell_size
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file or a server cannot steer a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    """Write one line of commentary."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value))
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Align columns without wrapping or cutting them, so that an id can be copied or piped."""
+    cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
