@@ -1,0 +1,1 @@
+"""inferq against plain transformers. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,48 @@
+"""Time a load through the whole product: HTTP, the database, a worker process and back."""
+
+import re
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.workloads import Body, output_tokens, write_batch
+from inferq.batches import POLL_SECONDS
+from inferq.venues import private_venue
+from worker.options import WorkerOptions
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    dtype: str
+    peak_rss_bytes: int
+
+
+def time_product(bodies: list[Body], options: WorkerOptions) -> Measurement:
+    """Each call has a new database and a new worker, so no cache carries over."""
+    with tempfile.TemporaryDirectory() as folder, private_venue(Path(folder), options) as venue:
+        client = venue.client
+        file = write_batch(Path(folder), "load", bodies)
+        while venue.obstacle({options.model}):
+            time.sleep(POLL_SECONDS)
+
+        start = time.perf_counter()
+        batch = client.create_batch(client.upload(file).id)
+        while not batch.ended:
+            time.sleep(POLL_SECONDS)
+            venue.obstacle({options.model})  # Raises if the worker has died.
+            batch = client.batch(batch.id)
+        results = list(client.results(batch.id))
+        seconds = time.perf_counter() - start
+
+        if (len(results), batch.usage.output_tokens) != (len(bodies), output_tokens(bodies)):
+            raise RuntimeError(f"The load was not generated in full: {batch}")
+        dtype = client.workers()[0].details["dtype"]
+        return Measurement(seconds, dtype, _peak_rss_bytes(venue.worker.pid))
+
+
+def _peak_rss_bytes(pid: int) -> int:
+    """The kernel's own high-water mark, which covers loading and which no sampling can miss."""
+    [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kibibytes) * 1024

@@ -1,0 +1,93 @@
+"""The four seeded loads. Words are common English ones, so a word or a full stop is about a token.
+
+`python -m benchmarks.workloads OUT_DIR` writes them as OpenAI batch files.
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+Body = dict[str, Any]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOUNS = """teacher river market garden engine letter village doctor window mountain student city
+report farmer bridge story kitchen island machine forest child company road painting ship library
+storm table neighbor camera station answer school horse office song museum driver field
+book""".split()  # noqa: SIM905
+VERBS = """found built watched opened followed described carried visited changed remembered needed
+showed crossed moved studied reached covered joined helped left""".split()  # noqa: SIM905
+ADJECTIVES = """old small bright quiet heavy green strange early famous simple cold young busy empty
+large careful distant modern warm narrow""".split()  # noqa: SIM905
+LINKS = "near behind under beside before after with without across inside".split()  # noqa: SIM905
+
+
+def text(rng: random.Random, tokens: int) -> str:
+    """English-like text of about `tokens` tokens."""
+    pick = rng.choice
+    words: list[str] = []
+    while len(words) < tokens:
+        words += ["The", pick(ADJECTIVES), pick(NOUNS)] if words else [pick(NOUNS).capitalize()]
+        words += [pick(VERBS), pick(["the", "one", "this", "that"]), pick(ADJECTIVES), pick(NOUNS)]
+        if rng.random() < 0.6:
+            words += [pick(LINKS), "the", pick(NOUNS)]
+        words.append(".")
+    return " ".join(words[:tokens]).replace(" .", ".")
+
+
+def body(prompt: str, max_tokens: int, temperature: float = 0.0, **extra: int) -> Body:
+    return {
+        "model": MODEL,
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "ignore_eos": True,
+        **extra,
+    }
+
+
+def mixed(rng: random.Random) -> list[Body]:
+    return [body(text(rng, rng.randint(16, 256)), rng.randint(16, 128)) for _ in range(64)]
+
+
+def label(rng: random.Random) -> list[Body]:
+    prefixes = [text(rng, 500) for _ in range(4)]
+    bodies = [body(f"{prefixes[i % 4]}\nText: {text(rng, 24)}\nLabel:", 8) for i in range(128)]
+    rng.shuffle(bodies)
+    return bodies
+
+
+def sample(rng: random.Random) -> list[Body]:
+    return [body(text(rng, 200), 64, temperature=0.8, n=8, seed=i) for i in range(8)]
+
+
+def single(rng: random.Random) -> list[Body]:
+    return [body(text(rng, 16), 128)]
+
+
+LOADS = {
+    make.__name__: make(random.Random(seed))
+    for seed, make in enumerate([mixed, label, sample, single])
+}
+
+
+def output_tokens(bodies: list[Body]) -> int:
+    """Exact, since every request ignores EOS."""
+    return sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
+
+
+def write_batch(folder: Path, name: str, bodies: list[Body]) -> Path:
+    path = folder / f"{name}.jsonl"
+    with path.open("w") as file:
+        for i, request in enumerate(bodies):
+            line = {"custom_id": f"{name}-{i}", "method": "POST", "url": "/v1/completions"}
+            file.write(json.dumps({**line, "body": request}) + "\n")
+    return path
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1])
+    out.mkdir(parents=True, exist_ok=True)
+    for name, bodies in LOADS.items():
+        write_batch(out, name, bodies)
