@@ -43,9 +43,12 @@ def parse_request(url: str, body: Any) -> GenerationRequest:
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.", param="body")
     try:
-        return GenerationRequest.model_validate({k: v for k, v in body.items() if v is not None})
+        request = GenerationRequest.model_validate({k: v for k, v in body.items() if v is not None})
     except ValidationError as error:
         raise refusal(error) from None
+    if request.min_tokens > request.max_tokens:
+        raise InvalidRequest("'min_tokens' is above 'max_tokens'.", param="min_tokens")
+    return request
 
 
 def refusal(error: ValidationError) -> InvalidRequest:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from coordinator.protocol.errors import ErrorDetail
+from coordinator.protocol.errors import ApiError, ErrorDetail
 
 MAX_HELD_JOBS = 4096
 MAX_POLL_SECONDS = 30.0
@@ -77,6 +77,10 @@ class Outcome(BaseModel):
     status_code: int = 200
     result: dict[str, Any] | None = None
     error: ErrorDetail | None = None
+
+    @classmethod
+    def failure(cls, lease: Lease, error: ApiError) -> "Outcome":
+        return cls(lease=lease, status_code=error.status, error=error.detail)
 
 
 class Report(BaseModel):

@@ -1,0 +1,127 @@
+"""The scheduler and the block pool, against a stand-in model that checks every slot it reads."""
+
+import random
+from collections import Counter
+from itertools import pairwise
+
+import pytest
+
+from worker.engine.block_pool import BlockPool
+from worker.engine.scheduler import Limits, Scheduler
+from worker.engine.sequence import Sampling, Sequence
+from worker.model.step import BLOCK_SIZE
+
+
+class Simulation:
+    """A slot holds the whole prefix that ends at its token, which is what real KV depends on."""
+
+    def __init__(self, blocks, step_tokens=64, sequences=8):
+        limits = Limits(step_tokens=step_tokens, sequences=sequences)
+        self.scheduler = Scheduler(BlockPool(blocks), limits)
+        self.slots = {}
+        self.computed_tokens = 0
+
+    def add(self, prompt, max_tokens, n=1, urgent=False):
+        sampling = Sampling(max_tokens=max_tokens)
+        choices = [Sequence(list(prompt), sampling, i, urgent) for i in range(n)]
+        choices[0].followers = choices[1:]
+        self.scheduler.add(choices[0])
+        return choices
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        step = plan.close()
+        assert 0 < len(step.tokens) <= self.scheduler.limits.step_tokens
+        assert len(set(step.slots)) == len(step.slots)
+        assert not set(step.copies[:, 0]) & set(step.copies[:, 1])
+        self.computed_tokens += len(step.tokens)
+
+        spans = list(pairwise(step.starts))
+        owners = [self._owner(step, *pair) for pair in zip(spans, step.block_tables, strict=True)]
+        for owner, (start, end) in zip(owners, spans, strict=True):
+            for row in range(start, end):
+                self.slots[step.slots[row]] = owner.tokens[: step.positions[row] + 1]
+        for source, target in step.copies:
+            self.slots[target] = self.slots[source]
+        for owner, table in zip(owners, step.block_tables, strict=True):
+            for at in range(owner.computed):
+                slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+                assert self.slots[slot] == owner.tokens[: at + 1]
+
+        advanced = [each for one in plan.sampled for each in [one, *self.scheduler.fork(one)]]
+        for sequence in advanced:
+            sequence.append((sum(sequence.tokens) + sequence.choice // 2) % 3)
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+        self._check_holders()
+        return advanced
+
+    def drain(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+
+    def _owner(self, step, span, table):
+        end = step.positions[span[1] - 1] + 1
+        return next(
+            each
+            for each in self.scheduler.running
+            if each.computed == end
+            and each.tokens[step.positions[span[0]] : end] == list(step.tokens[slice(*span)])
+            and [block.number for block in each.blocks] == list(table[: len(each.blocks)])
+        )
+
+    def _check_holders(self):
+        held = Counter(block for each in self.scheduler.running for block in each.blocks)
+        assert all(block.holders == count for block, count in held.items())
+        assert len({block.number for block in held}) == len(held)
+        assert self.scheduler.pool.available == self.scheduler.pool.size - len(held)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_sequence_reads_its_own_prefix_and_ends(seed):
+    rng = random.Random(seed)
+    run = Simulation(rng.randint(2, 14), rng.choice([7, 40, 200]), rng.randint(1, 10))
+    longest = min(run.scheduler.longest_sequence, 130)
+    stems = [[rng.randrange(3) for _ in range(longest)] for _ in range(2)]
+    wanted = []
+    for _ in range(60):
+        action = rng.random()
+        if action < 0.3:
+            prompt = rng.choice(stems)[: rng.randint(0, longest - 5)]
+            prompt += [rng.randrange(3) for _ in range(rng.randint(1, 4))]
+            max_tokens = rng.randint(1, min(12, longest - len(prompt)))
+            wanted.append(run.add(prompt, max_tokens, rng.choice([1, 1, 4]), rng.random() < 0.2))
+        elif action < 0.35 and wanted:
+            for sequence in wanted.pop(rng.randrange(len(wanted))):
+                run.scheduler.remove(sequence)
+        elif run.scheduler.running or run.scheduler.waiting:
+            run.step()
+    run.drain()
+    assert all(each.generated == each.sampling.max_tokens for group in wanted for each in group)
+    assert run.scheduler.pool.available == run.scheduler.pool.size
+
+
+def test_a_prompt_is_computed_once_for_all_its_choices():
+    run = Simulation(blocks=20)
+    run.add(range(50), max_tokens=3, n=8)
+    run.drain()
+    assert run.computed_tokens == 50 + 8 * 2
+
+
+def test_a_finished_prompt_stays_cached_until_its_blocks_are_needed():
+    run = Simulation(blocks=4)
+    cached = []
+    for prompt in (range(70), range(70), range(100, 190), range(200, 290), range(70)):
+        [sequence] = run.add(prompt, max_tokens=1)
+        run.drain()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 69, 0, 0, 0]
+
+
+def test_an_urgent_sequence_takes_a_seat_from_a_full_engine():
+    run = Simulation(blocks=20, sequences=2)
+    for start in range(5):
+        run.add([start], max_tokens=50)
+    run.step()
+    [urgent] = run.add([9], max_tokens=5, urgent=True)
+    assert urgent in run.step()

@@ -1,0 +1,1 @@
+"""What the daemon hands its jobs to."""

@@ -1,0 +1,88 @@
+"""Which KV block holds which tokens: allocation, sharing and the prefix cache.
+
+Blocks form a tree, in which the path from the root spells a token prefix. A block only ever grows,
+so any number of sequences can share its first tokens, even while one of them appends to it.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from worker.model.step import BLOCK_SIZE
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    number: int
+    parent: "Block | None" = field(default=None, repr=False)
+    tokens: list[int] = field(default_factory=list)
+    holders: int = 0
+    full_children: dict[tuple[int, ...], "Block"] = field(default_factory=dict, repr=False)
+    newest_child: "Block | None" = field(default=None, repr=False)
+    """The one candidate for a partial match. Lines arrive sorted by prefix, so it is the best."""
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._root = Block(-1)
+        # Blocks that nobody holds, in the order of reuse. They stay in the tree until then.
+        self._idle = OrderedDict.fromkeys(Block(number) for number in range(size))
+
+    @property
+    def available(self) -> int:
+        return len(self._idle)
+
+    def match(self, tokens: list[int]) -> tuple[list[Block], int]:
+        """The blocks of the longest known prefix of `tokens`, and that prefix's length."""
+        blocks: list[Block] = []
+        parent, length = self._root, 0
+        while child := parent.full_children.get(tuple(tokens[length : length + BLOCK_SIZE])):
+            blocks.append(child)
+            parent, length = child, length + BLOCK_SIZE
+        if child := parent.newest_child:
+            shared = _common_length(child.tokens, tokens[length : length + BLOCK_SIZE])
+            if shared:
+                return [*blocks, child], length + shared
+        return blocks, length
+
+    def allocate(self, parent: Block | None) -> Block:
+        """Give an empty block that follows `parent`, forgetting what was used longest ago."""
+        old, _ = self._idle.popitem(last=False)
+        if old.parent:
+            if old.parent.newest_child is old:
+                old.parent.newest_child = None
+            if old.parent.full_children.get(tuple(old.tokens)) is old:
+                del old.parent.full_children[tuple(old.tokens)]
+            old.parent = None
+        # A new object, so that nothing which followed the old content can be reached through it.
+        return Block(old.number, parent or self._root, holders=1)
+
+    def write(self, block: Block, tokens: list[int]) -> None:
+        """Record that the step being scheduled appends these tokens. They can be matched now."""
+        assert block.parent is not None
+        block.tokens += tokens
+        block.parent.newest_child = block
+        if len(block.tokens) == BLOCK_SIZE:
+            block.parent.full_children[tuple(block.tokens)] = block
+
+    def hold(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            if block.holders == 0:
+                del self._idle[block]
+            block.holders += 1
+
+    def release(self, blocks: list[Block]) -> None:
+        # Last first: the end of a sequence is the part least likely to be shared.
+        for block in reversed(blocks):
+            block.holders -= 1
+            if block.holders == 0:
+                self._idle[block] = None
+
+
+def _common_length(left: list[int], right: list[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(left, right, strict=False)) if a != b)
+    return next(differences, min(len(left), len(right)))

@@ -1,0 +1,97 @@
+"""A step under construction: the tokens that each sequence adds, and where they go in the pool."""
+
+import numpy as np
+
+from worker.engine.block_pool import Block, BlockPool, blocks_for
+from worker.engine.sequence import Sequence
+from worker.model.step import BLOCK_SIZE, Indices, Step
+
+
+def blocks_needed(sequence: Sequence, count: int) -> int:
+    """How many blocks must be allocated to compute the sequence's next `count` tokens."""
+    return blocks_for(sequence.computed + count) - len(sequence.blocks) + _diverges(sequence)
+
+
+def _diverges(sequence: Sequence) -> bool:
+    """Whether its last block goes on with another sequence's tokens, and so must be copied."""
+    offset = sequence.computed % BLOCK_SIZE
+    return offset > 0 and len(sequence.blocks[-1].tokens) > offset
+
+
+class Plan:
+    def __init__(self, pool: BlockPool) -> None:
+        self.sampled: list[Sequence] = []
+        """The sequences that get a token, one for each logit row."""
+        self._pool = pool
+        self._tokens: list[int] = []
+        self._positions: list[int] = []
+        self._slots: list[int] = []
+        self._starts = [0]
+        self._tables: list[list[int]] = []
+        self._logit_rows: list[int] = []
+        self._source_by_target: dict[int, int] = {}
+        self._copied_blocks: list[Block] = []
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def add(self, sequence: Sequence, count: int) -> None:
+        """Take the sequence's next `count` tokens. The pool must have `blocks_needed` to give."""
+        if _diverges(sequence):
+            self._copy_last_block(sequence)
+        start, end = sequence.computed, sequence.computed + count
+        while sequence.computed < end:
+            offset = sequence.computed % BLOCK_SIZE
+            if offset == 0:
+                self._append_block(sequence)
+            block = sequence.blocks[-1]
+            stop = min(end, sequence.computed + BLOCK_SIZE - offset)
+            tokens = sequence.tokens[sequence.computed : stop]
+            self._pool.write(block, tokens)
+            slot = block.number * BLOCK_SIZE + offset
+            self._slots += range(slot, slot + len(tokens))
+            self._tokens += tokens
+            sequence.computed = stop
+        self._positions += range(start, end)
+        self._starts.append(len(self._tokens))
+        self._tables.append([block.number for block in sequence.blocks])
+        if end == len(sequence.tokens):
+            self.sampled.append(sequence)
+            self._logit_rows.append(len(self._tokens) - 1)
+
+    def close(self) -> Step:
+        # Held until now, so that no sequence of this step overwrites them before the copy.
+        self._pool.release(self._copied_blocks)
+        tables = np.zeros((len(self._tables), max(map(len, self._tables), default=0)), np.int64)
+        for row, table in zip(tables, self._tables, strict=True):
+            row[: len(table)] = table
+        copies = [(source, target) for target, source in self._source_by_target.items()]
+        return Step(
+            tokens=_indices(self._tokens),
+            positions=_indices(self._positions),
+            slots=_indices(self._slots),
+            starts=_indices(self._starts),
+            block_tables=tables,
+            copies=np.array(copies, np.int64).reshape(-1, 2),
+            logit_rows=_indices(self._logit_rows),
+        )
+
+    def _append_block(self, sequence: Sequence) -> Block:
+        block = self._pool.allocate(sequence.blocks[-1] if sequence.blocks else None)
+        sequence.blocks.append(block)
+        return block
+
+    def _copy_last_block(self, sequence: Sequence) -> None:
+        shared = sequence.blocks.pop()
+        own = self._append_block(sequence)
+        length = sequence.computed % BLOCK_SIZE
+        self._pool.write(own, shared.tokens[:length])
+        self._copied_blocks.append(shared)
+        for offset in range(length):
+            source = shared.number * BLOCK_SIZE + offset
+            origin = self._source_by_target.get(source, source)
+            self._source_by_target[own.number * BLOCK_SIZE + offset] = origin
+
+
+def _indices(values: list[int]) -> Indices:
+    return np.array(values, np.int64)

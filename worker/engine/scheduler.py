@@ -1,0 +1,137 @@
+"""Decides which sequences run in each step, and which give way when the pool is full."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from worker.engine.block_pool import BlockPool, blocks_for
+from worker.engine.plan import Plan, blocks_needed
+from worker.engine.sequence import Sequence
+from worker.model.step import BLOCK_SIZE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    step_tokens: int
+    sequences: int
+    """How many run at once. The choices of one prompt are admitted together, however many."""
+
+
+class Scheduler:
+    """First come, first served, urgent sequences before the rest.
+
+    The running sequence that came last is the first to be evicted, and is recomputed later from
+    whatever the cache has kept. So the one that came first always makes progress.
+    """
+
+    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+        self.pool = pool
+        self.limits = limits
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.evictions = 0
+
+    @property
+    def longest_sequence(self) -> int:
+        """One block is kept back, for the copy of a block that is shared."""
+        return (self.pool.size - 1) * BLOCK_SIZE
+
+    def add(self, sequence: Sequence) -> None:
+        place = _urgent_count(self.waiting) if sequence.urgent else len(self.waiting)
+        self.waiting.insert(place, sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence that has ended or is no longer wanted, wherever it is."""
+        if sequence.blocks:
+            self.running.remove(sequence)
+            self._release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def fork(self, leader: Sequence) -> list[Sequence]:
+        """Start the followers of a sequence whose prompt has just been computed."""
+        followers, leader.followers = leader.followers, []
+        for follower in followers:
+            follower.blocks = list(leader.blocks)
+            follower.computed = leader.computed
+            self.pool.hold(follower.blocks)
+        if followers:
+            place = self.running.index(leader) + 1
+            self.running[place:place] = followers
+        return followers
+
+    def schedule(self) -> Plan:
+        self._make_way_for_urgent()
+        plan = Plan(self.pool)
+        # Evictions shorten the list from its end, so they never touch what is already planned.
+        for sequence in self.running:
+            if not self._advance(sequence, plan):
+                return plan
+        while self.waiting and len(plan) < self.limits.step_tokens and self._admit():
+            sequence = self.waiting.popleft()
+            self.running.insert(
+                _urgent_count(self.running) if sequence.urgent else len(self.running), sequence
+            )
+            if not self._advance(sequence, plan):
+                break
+        return plan
+
+    def _advance(self, sequence: Sequence, plan: Plan) -> bool:
+        """Plan as much of the sequence as the step has room for. Say whether that was all."""
+        remaining = len(sequence.tokens) - sequence.computed
+        count = min(remaining, self.limits.step_tokens - len(plan))
+        if count == 0:
+            return False
+        while blocks_needed(sequence, count) > self.pool.available:
+            if self._evict_last() is sequence:
+                return False
+        plan.add(sequence, count)
+        return count == remaining
+
+    def _admit(self) -> bool:
+        """Give the first waiting sequence its cached prefix, if there is room for all of it."""
+        sequence = self.waiting[0]
+        if not self._has_seats(sequence):
+            return False
+        # The last token is always computed, since its logits are needed.
+        sequence.blocks, sequence.computed = self.pool.match(sequence.tokens[:-1])
+        self.pool.hold(sequence.blocks)
+        needed = blocks_needed(sequence, len(sequence.tokens) - sequence.computed)
+        if self.running and needed + self._headroom(sequence) > self.pool.available:
+            self._release(sequence)
+            return False
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        return True
+
+    def _has_seats(self, sequence: Sequence) -> bool:
+        taken = sum(1 + len(other.followers) for other in self.running)
+        return not taken or taken + 1 + len(sequence.followers) <= self.limits.sequences
+
+    def _headroom(self, newcomer: Sequence) -> int:
+        """Blocks left for growth, without which a newcomer would be evicted again at once."""
+        return len(self.running) // 2 + len(newcomer.followers)
+
+    def _make_way_for_urgent(self) -> None:
+        while self.waiting and self.waiting[0].urgent and self.running:
+            first = self.waiting[0]
+            needed = blocks_for(len(first.tokens)) + 1 + self._headroom(first)
+            fits = self._has_seats(first) and needed <= self.pool.available
+            if fits or self.running[-1].urgent:
+                return
+            self._evict_last()
+
+    def _evict_last(self) -> Sequence:
+        sequence = self.running.pop()
+        self._release(sequence)
+        self.waiting.insert(0 if sequence.urgent else _urgent_count(self.waiting), sequence)
+        self.evictions += 1
+        return sequence
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+
+def _urgent_count(sequences: deque[Sequence] | list[Sequence]) -> int:
+    """Urgent sequences stand first in both of the scheduler's lines."""
+    return next((i for i, other in enumerate(sequences) if not other.urgent), len(sequences))

@@ -1,0 +1,190 @@
+"""The worker's side of the conversation with the coordinator, on two threads of its own.
+
+Generation never waits for the network: instructions arrive in `inbox`, and outcomes are kept
+until the coordinator has acknowledged them.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any, Literal, TypeVar
+
+from loguru import logger
+
+from coordinator.client import WorkerClient
+from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest, Unreachable
+from coordinator.protocol.work import (
+    MAX_HELD_JOBS,
+    MAX_POLL_SECONDS,
+    Assignment,
+    Instruction,
+    Lease,
+    Outcome,
+    Poll,
+    Report,
+    WorkerState,
+)
+
+_HEARTBEAT_SECONDS = 1.0
+_RETRY_SECONDS = (0.05, 2.0)
+_OUTCOMES_A_REPORT = 256
+
+Reply = TypeVar("Reply")
+
+
+class Exchange:
+    def __init__(
+        self,
+        client: WorkerClient,
+        state: WorkerState,
+        on_break: Callable[[InferqError | None], None],
+    ) -> None:
+        """`on_break` is called from another thread, with the refusal if one ended the worker."""
+        self.inbox: SimpleQueue[Assignment | Lease | None] = SimpleQueue()
+        """Jobs to add and leases to abort. `None` only wakes the reader."""
+        self._client = client
+        self._on_break = on_break
+        self._changed = threading.Condition()
+        self._state = state
+        self._room = 0
+        self._held: set[Lease] = set()
+        self._unsent: dict[Lease, Outcome] = {}
+        self._closed = False
+        self._in_touch = True
+
+    def start(self) -> None:
+        for loop in (self._poll_forever, self._report_forever):
+            threading.Thread(target=self._run, args=[loop], name=loop.__name__, daemon=True).start()
+
+    def update(self, room: int, **state: Any) -> None:
+        """Say how many jobs the backend has room for, and change fields of the worker's state."""
+        with self._changed:
+            self._room = room
+            self._state = self._state.model_copy(update=state)
+            if self._want():
+                self._changed.notify_all()
+
+    def deliver(self, outcomes: list[Outcome]) -> None:
+        if outcomes:
+            with self._changed:
+                self._unsent.update({each.lease: each for each in outcomes})
+                self._changed.notify_all()
+
+    def close(
+        self, status: Literal["stopped", "failed"], error: str | None, patience: float
+    ) -> None:
+        """Deliver what is finished and hand back the rest, trying for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        self.update(0, status="draining")
+        with self._changed:
+            self._changed.wait_for(lambda: not self._unsent, patience)
+            self._closed = True
+            self._changed.notify_all()
+        state = self._state.model_copy(update={"status": status, "error": error})
+        while True:
+            try:
+                self._client.poll(Poll(state=state, held=list(self._held)))
+                return
+            except InferqError as failure:
+                if time.monotonic() > deadline or not self._held:
+                    logger.warning("Leaving without the coordinator knowing: {}", failure)
+                    return
+                time.sleep(0.2)
+
+    def _want(self) -> int:
+        return max(0, min(self._room - self.inbox.qsize(), MAX_HELD_JOBS - len(self._held)))
+
+    def _run(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except InferqError as refusal:
+            self._on_break(refusal)
+        except Exception as error:
+            logger.exception("The exchange with the coordinator broke down")
+            self._on_break(InferqError(f"{type(error).__name__}: {error}"))
+
+    def _poll_forever(self) -> None:
+        while instruction := self._persist(self._poll):
+            with self._changed:
+                if self._closed:
+                    return
+                self._drop(instruction.dropped)
+                for job in instruction.jobs:
+                    if job.lease not in self._held:
+                        self._held.add(job.lease)
+                        self.inbox.put(job)
+            if instruction.message == "break":
+                self._on_break(None)
+            with self._changed:
+                # With no room, a long poll could not be cut short when room appears.
+                heartbeat = min(_HEARTBEAT_SECONDS, instruction.lease_seconds / 3)
+                self._changed.wait_for(
+                    lambda: self._want() and instruction.message != "break",
+                    heartbeat,
+                )
+
+    def _poll(self) -> Instruction:
+        with self._changed:
+            want = self._want()
+            wait = MAX_POLL_SECONDS if want else 0
+            poll = Poll(state=self._state, held=list(self._held), want=want, wait=wait)
+        return self._client.poll(poll)
+
+    def _report_forever(self) -> None:
+        while self._persist(self._report):
+            with self._changed:
+                self._changed.wait_for(lambda: self._unsent or self._closed)
+
+    def _report(self) -> bool:
+        with self._changed:
+            outcomes = list(islice(self._unsent.values(), _OUTCOMES_A_REPORT))
+        if outcomes:
+            self._send(outcomes)
+        return True
+
+    def _send(self, outcomes: list[Outcome]) -> None:
+        try:
+            receipt = self._client.report(Report(outcomes=outcomes))
+        except InvalidRequest as refusal:
+            # Most likely too large. Find the outcome at fault, and let its job fail alone.
+            if len(outcomes) > 1:
+                self._send(outcomes[: len(outcomes) // 2])
+                self._send(outcomes[len(outcomes) // 2 :])
+            elif outcomes[0].error:
+                raise
+            else:
+                error = InvalidRequest(f"The reply could not be stored: {refusal.message}")
+                self._send([Outcome.failure(outcomes[0].lease, error)])
+            return
+        with self._changed:
+            for outcome in outcomes:
+                self._held.discard(outcome.lease)
+                self._unsent.pop(outcome.lease, None)
+            self._drop(receipt.dropped)
+            self._changed.notify_all()
+
+    def _drop(self, leases: list[Lease]) -> None:
+        for lease in self._held.intersection(leases):
+            self._held.remove(lease)
+            self.inbox.put(lease)
+
+    def _persist(self, call: Callable[[], Reply]) -> Reply | None:
+        """Repeat a call through an outage. Gives `None` once the exchange is closed."""
+        pause, longest_pause = _RETRY_SECONDS
+        while not self._closed:
+            try:
+                reply = call()
+            except InvalidRequest:
+                raise
+            except (Unreachable, ApiError) as failure:
+                if self._in_touch and not self._closed:
+                    logger.warning("{} Trying again until it answers.", failure)
+                self._in_touch = False
+                time.sleep(pause)
+                pause = min(2 * pause, longest_pause)
+            else:
+                self._in_touch = True
+                return reply
+        return None

@@ -1,0 +1,1 @@
+"""Loads a transformers model and runs packed steps through it."""

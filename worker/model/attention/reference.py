@@ -1,0 +1,59 @@
+"""Paged attention in plain torch, for any device. The other back ends are tested against it."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
+from worker.model.step import BLOCK_SIZE, Step
+
+
+class ReferenceAttention(PagedAttention):
+    def __init__(
+        self, shapes: list[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        def pool(heads: int, size: int) -> Tensor:
+            return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
+
+        self._device = device
+        self._keys = [pool(shape.kv_heads, shape.key_size) for shape in shapes]
+        self._values = [pool(shape.kv_heads, shape.value_size) for shape in shapes]
+
+    def begin(self, step: Step) -> None:
+        self._slots = torch.tensor(step.slots, device=self._device)
+        self._sources, self._targets = torch.tensor(step.copies, device=self._device).T
+        tables = torch.tensor(step.block_tables, device=self._device)
+        slots = tables[..., None] * BLOCK_SIZE + torch.arange(BLOCK_SIZE, device=self._device)
+        # For each sequence: its rows of the query, and the slots of its whole context.
+        self._sequences = [
+            (slice(start, end), slots[index].flatten()[: step.positions[end - 1] + 1])
+            for index, (start, end) in enumerate(pairwise(step.starts))
+        ]
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        keys, values = self._keys[layer], self._values[layer]
+        for pool, new in ((keys, key), (values, value)):
+            pool[self._slots] = new.to(pool.dtype)
+            pool[self._targets] = pool[self._sources]
+        return torch.cat(
+            [
+                _attend_causally(query[rows], keys[context], values[context], scoring)
+                for rows, context in self._sequences
+            ]
+        )
+
+
+def _attend_causally(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """The queries belong to the last of the tokens that the keys belong to."""
+    grouped = query.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, size]
+    scores = torch.einsum("qhgd,khd->hgqk", grouped.float(), keys.float()) * scoring.scale
+    if scoring.softcap:
+        scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
+    positions = torch.arange(len(keys), device=query.device)
+    distance = positions[-len(query) :, None] - positions
+    hidden = (distance < 0) | (distance >= (scoring.window or len(keys)))
+    weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2).to(query.dtype)

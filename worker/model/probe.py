@@ -1,0 +1,59 @@
+"""Checks, at load time, that a model answers a packed, chunked step as its stock forward does.
+
+Some families accept the attention hook and then answer wrongly, for instance because a convolution
+runs across the sequences of a packed row. Only a comparison finds them all.
+"""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from worker.model.runner import Runner
+from worker.model.step import BLOCK_SIZE, Step
+
+_LENGTHS = (13, 9)
+_FIRST_CHUNK = 5
+_TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+"""The error allowed, as a share of the spread of the logits."""
+
+
+class Probe:
+    def __init__(self, model: PreTrainedModel) -> None:
+        """Take the stock answers. Do this before the model is changed in any way."""
+        generator = np.random.default_rng(0)
+        vocabulary = model.config.get_text_config().vocab_size
+        self._prompts = [generator.integers(vocabulary, size=length) for length in _LENGTHS]
+        self._tolerance = _TOLERANCE[model.dtype]
+        with torch.inference_mode():
+            rows = [torch.tensor(prompt[None], device=model.device) for prompt in self._prompts]
+            logits = [model(input_ids=row).logits[0, _FIRST_CHUNK:] for row in rows]
+        self._expected = _centred(torch.cat(logits).float())
+
+    def check(self, runner: Runner) -> None:
+        """Raise `NotImplementedError` if the runner's answers differ."""
+        runner.run(self._step([range(_FIRST_CHUNK) for _ in _LENGTHS]))
+        logits = runner.run(self._step([range(_FIRST_CHUNK, length) for length in _LENGTHS]))
+        error = float((_centred(logits) - self._expected).norm() / self._expected.norm())
+        if not error <= self._tolerance:
+            raise NotImplementedError(f"its packed logits are off by {error:.1%}")
+
+    def _step(self, spans: list[range]) -> Step:
+        """Each prompt has one block, numbered as the prompt is."""
+        tokens = np.concatenate([self._prompts[block][span] for block, span in enumerate(spans)])
+        slots = [block * BLOCK_SIZE + at for block, span in enumerate(spans) for at in span]
+        return Step(
+            tokens=tokens,
+            positions=np.array([at for span in spans for at in span]),
+            slots=np.array(slots),
+            starts=np.array([0, *accumulate(map(len, spans))]),
+            block_tables=np.arange(len(spans)).reshape(-1, 1),
+            copies=np.empty((0, 2), np.int64),
+            logit_rows=np.arange(len(tokens)),
+        )
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits - logits.mean(-1, keepdim=True)

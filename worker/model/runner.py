@@ -1,0 +1,76 @@
+"""Runs a `Step` through an unmodified transformers model."""
+
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from worker.model.attention.interface import (
+    IMPLEMENTATION,
+    Attend,
+    LayerShape,
+    PagedAttention,
+    Scoring,
+)
+from worker.model.attention.reference import ReferenceAttention
+from worker.model.step import BLOCK_SIZE, Indices, Step
+
+
+class Runner:
+    def __init__(self, model: PreTrainedModel, kv_cache_bytes: int) -> None:
+        self._model = model
+        self._device, dtype = model.device, model.dtype
+        model.set_attn_implementation(IMPLEMENTATION)
+        shapes = self._measure_layers()
+        per_token = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes)
+        self.block_bytes = per_token * BLOCK_SIZE * dtype.itemsize
+        self.blocks = kv_cache_bytes // self.block_bytes
+        backend = _attention_for(self._device, dtype)
+        self._attention = backend(shapes, self.blocks, dtype, self._device)
+
+    def run(self, step: Step) -> Tensor:
+        """Give the logits [step.logit_rows, vocabulary] in float32."""
+        self._attention.begin(step)
+        layers = count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            return self._attention.attend(next(layers), query, key, value, scoring)
+
+        return self._forward(step.tokens, step.positions, step.logit_rows, attend)
+
+    def _measure_layers(self) -> list[LayerShape]:
+        """Configs spell head counts in many ways, and tensors in one."""
+        shapes = []
+
+        def record(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2]))
+            return query.new_zeros(*query.shape[:2], value.shape[2])
+
+        zero = np.zeros(1, np.int64)
+        self._forward(zero, zero, zero, record)
+        if not shapes:
+            raise NotImplementedError("its attention does not go through transformers' interface")
+        return shapes
+
+    @torch.inference_mode()
+    def _forward(
+        self, tokens: Indices, positions: Indices, logit_rows: Indices, attend: Attend
+    ) -> Tensor:
+        logits: Tensor = self._model(
+            input_ids=torch.from_numpy(tokens).to(self._device)[None],
+            position_ids=torch.from_numpy(positions).to(self._device)[None],
+            logits_to_keep=torch.from_numpy(logit_rows).to(self._device),
+            use_cache=False,
+            paged_attend=attend,
+        ).logits
+        return logits[0].float()
+
+
+def _attention_for(device: torch.device, dtype: torch.dtype) -> type[PagedAttention]:
+    if device.type == "cpu" and dtype in (torch.float32, torch.bfloat16):
+        from worker.model.attention.cpu import CpuAttention  # A GPU machine need not have numba.
+
+        return CpuAttention
+    return ReferenceAttention

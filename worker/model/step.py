@@ -1,0 +1,28 @@
+"""One forward pass, as plain data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_SIZE = 32
+"""Tokens in a KV block. Slot `block * BLOCK_SIZE + offset` holds one token's keys and values."""
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """New tokens of several sequences, packed into one row.
+
+    Each layer writes the new keys and values to `slots`, then makes the `copies`, then attends.
+    So a sequence may read, or copy, what another one writes in the same step.
+    """
+
+    tokens: Indices  # [tokens]
+    positions: Indices  # [tokens]
+    slots: Indices  # [tokens]
+    starts: Indices  # [sequences + 1], where each sequence's tokens begin
+    block_tables: Indices  # [sequences, blocks], padded with zeros
+    copies: Indices  # [copies, 2] of (source slot, target slot); no target is also a source
+    logit_rows: Indices  # [rows], the tokens whose logits are wanted
