@@ -28,7 +28,7 @@ def create_app(store: Store, wakeups: Wakeups) -> FastAPI:
     for module in (workers, jobs, batches, files, simple):
         app.include_router(module.router)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 

@@ -9,9 +9,8 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
 from coordinator.api.parsing import Body, PageQuery, Query, read, read_object, read_query
-from coordinator.api.replies import DO_NOT_RETRY, json_reply
+from coordinator.api.replies import DO_NOT_RETRY, json_reply, stopping
 from coordinator.api.services import Injected
-from coordinator.protocol.errors import Unavailable
 from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.protocol.requests import URLS
 from coordinator.protocol.work import MAX_POLL_SECONDS
@@ -72,8 +71,7 @@ def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]
             with services.wakeups.for_job(job.id, request.receive) as waiter:
                 while (reply := await run_in_threadpool(jobs.reply, job.id)) is None:
                     if not await waiter.wait():
-                        # If instead the caller has hung up, nobody reads this.
-                        raise Unavailable("The coordinator is stopping.", code="shutting_down")
+                        raise stopping()  # Or the caller has hung up, and nobody reads this.
         finally:
             if reply is None:
                 await run_in_threadpool(jobs.cancel, job.id)

@@ -10,11 +10,11 @@ from starlette.types import Message
 
 from coordinator.protocol.errors import InvalidRequest, TooLarge
 from coordinator.protocol.requests import refusal
+from coordinator.store.encoding import encode
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_REPORT_BYTES = 256 * 2**20
 MAX_UPLOAD_BYTES = 4 * 2**30
-MAX_JSON_DEPTH = 64
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
 
@@ -66,7 +66,7 @@ async def read_object(request: Request, max_bytes: int = MAX_BODY_BYTES) -> dict
         raise InvalidRequest(message, code="invalid_json") from None
     if not isinstance(value, dict):
         raise InvalidRequest("The request body must be a JSON object.", code="invalid_json")
-    _check_depth(value)
+    encode(value, "body")  # Refuses what is nested too deep to store, log or send on.
     return value
 
 
@@ -84,18 +84,3 @@ def validate(shape: type[_Shape], fields: dict[str, Any]) -> _Shape:
         return shape.model_validate({k: v for k, v in fields.items() if v is not None})
     except ValidationError as error:
         raise refusal(error) from None
-
-
-def _check_depth(body: dict[str, Any]) -> None:
-    level: list[Any] = [body]
-    for _ in range(MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, (dict, list))
-        ]
-        if not level:
-            return
-    message = f"The request body is nested deeper than the limit of {MAX_JSON_DEPTH} levels."
-    raise InvalidRequest(message, code="invalid_json")

@@ -1,6 +1,8 @@
 """What all replies share: a request id and, for any failure, OpenAI's error shape."""
 
+import asyncio
 import secrets
+import traceback
 from collections.abc import Mapping
 
 import orjson
@@ -21,6 +23,10 @@ def json_reply(
 ) -> Response:
     """A reply of JSON that is already encoded."""
     return Response(content, status, headers, media_type="application/json")
+
+
+def stopping() -> Unavailable:
+    return Unavailable("The coordinator is stopping.", code="shutting_down")
 
 
 def shape_replies(app: FastAPI) -> None:
@@ -55,6 +61,8 @@ class _Envelope:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
         request_id = f"req_{secrets.token_hex(12)}"
         started = False
 
@@ -73,10 +81,16 @@ class _Envelope:
             await self._app(scope, receive, stamped)
         except ClientDisconnect:
             pass
+        except asyncio.CancelledError:
+            # A stopping server has given up on a slow client. Nothing above awaits this task.
+            if not started:
+                await _error_reply(stopping())(scope, receive, stamped)
         except Exception:
             # In mid-reply, only a broken connection tells the client that it has not got it all.
-            if started or scope["type"] != "http":
+            if started:
                 raise
-            logger.exception("Request {} to {!r} failed", request_id, scope["path"])
+            # Not `logger.exception`, which would print variables, and so users' prompts.
+            cause = traceback.format_exc()
+            logger.error("Request {} to {!r} failed.\n{}", request_id, scope["path"], cause)
             message = f"The coordinator failed. Its log has the cause, under {request_id}."
             await _error_reply(ApiError(message))(scope, receive, stamped)

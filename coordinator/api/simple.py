@@ -1,6 +1,6 @@
 """`/eth`: the simple worker protocol, for a short script around `model.generate`."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi import APIRouter, Request
 from loguru import logger
@@ -8,16 +8,13 @@ from pydantic import BaseModel, Field
 
 from coordinator.api.parsing import MAX_REPORT_BYTES, read, validate
 from coordinator.api.services import Injected
-from coordinator.protocol.requests import GenerationRequest
 
 router = APIRouter(prefix="/eth")
 
 
-class Address(BaseModel):
-    """What a path says of the workers that it is about."""
-
-    model: Annotated[str, GenerationRequest.model_fields["model"]]
-    rank: int = Field(0, ge=0)
+class Asker(BaseModel):
+    model: str
+    rank: int = Field(ge=0)
 
 
 class StatusUpdate(BaseModel):
@@ -27,7 +24,7 @@ class StatusUpdate(BaseModel):
 
 @router.get("/instructions/{model:path}/{rank}")
 async def get_instructions(request: Request, services: Injected) -> list[dict[str, Any]]:
-    asker = validate(Address, request.path_params)
+    asker = validate(Asker, request.path_params)
     return await services.for_worker(services.store.simple.instructions, asker.model, asker.rank)
 
 
@@ -45,14 +42,12 @@ async def update_status(job_id: str, request: Request, services: Injected) -> di
 
 
 @router.post("/break/{model:path}")
-def set_break(request: Request, services: Injected) -> dict[str, str | bool]:
-    model = validate(Address, request.path_params).model
+def set_break(model: str, services: Injected) -> dict[str, str | bool]:
     services.store.simple.set_break(model)
     return {"model": model, "break": True}
 
 
 @router.delete("/break/{model:path}")
-def clear_break(request: Request, services: Injected) -> dict[str, str | bool]:
-    model = validate(Address, request.path_params).model
+def clear_break(model: str, services: Injected) -> dict[str, str | bool]:
     services.store.simple.clear_break(model)
     return {"model": model, "break": False}
