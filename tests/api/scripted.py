@@ -1,0 +1,93 @@
+"""A worker that does what a test tells it to, and the checks that the API's tests share."""
+
+import json
+import time
+import uuid
+
+from coordinator.client import WorkerClient
+from coordinator.protocol.errors import ErrorDetail
+from coordinator.protocol.work import Outcome, Poll, Report, WorkerState
+
+PATIENCE = 60
+
+
+class ScriptedWorker(WorkerClient):
+    """Completes a prompt with itself in capitals."""
+
+    def __init__(self, url, model, capabilities=()):
+        self.id = f"scripted-{uuid.uuid4().hex[:8]}"
+        super().__init__(url, self.id)
+        self.state = WorkerState(status="ready", models=[model], capabilities=list(capabilities))
+        self.held = []
+        self.ask(want=0)
+
+    def ask(self, want=1, wait=0):
+        instruction = self.poll(Poll(state=self.state, held=self.held, want=want, wait=wait))
+        kept = [lease for lease in self.held if lease not in instruction.dropped]
+        self.held = kept + [job.lease for job in instruction.jobs]
+        return instruction
+
+    def take(self, count=1):
+        jobs = []
+
+        def has_enough():
+            jobs.extend(self.ask(want=count - len(jobs), wait=5).jobs)
+            return len(jobs) == count
+
+        eventually(has_enough)
+        return jobs
+
+    def finish(self, *jobs):
+        self._end([Outcome(lease=job.lease, result=completion(job)) for job in jobs])
+
+    def fail(self, job, status_code, message, param=None):
+        error = ErrorDetail(message=message, type="invalid_request_error", param=param)
+        self._end([Outcome(lease=job.lease, status_code=status_code, error=error)])
+
+    def _end(self, outcomes):
+        self.report(Report(outcomes=outcomes))
+        ended = [outcome.lease for outcome in outcomes]
+        self.held = [lease for lease in self.held if lease not in ended]
+
+
+def completion(job):
+    text = job.body["prompt"].upper()
+    return {
+        "id": f"cmpl-{job.lease.job}",
+        "object": "text_completion",
+        "created": job.created_at,
+        "model": job.body["model"],
+        "choices": [{"index": 0, "text": text, "logprobs": None, "finish_reason": "stop"}],
+        "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5},
+    }
+
+
+def batch_file(model, prompts):
+    lines = (
+        {
+            "custom_id": f"line-{number}",
+            "method": "POST",
+            "url": "/v1/completions",
+            "body": {"model": model, "prompt": prompt},
+        }
+        for number, prompt in enumerate(prompts)
+    )
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def refusal(response, status):
+    """Checks what every refusal has, and returns its `error`."""
+    assert response.status_code == status, response.text
+    assert response.headers["x-request-id"].startswith("req_")
+    assert response.headers.get("x-should-retry") == (None if status == 503 else "false")
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error

@@ -1,0 +1,55 @@
+"""Real coordinators on free loopback ports, and clients of them.
+
+Imports wait inside the fixtures, so that the engine's tests run where only torch is installed.
+"""
+
+import uuid
+from contextlib import ExitStack
+
+import pytest
+
+
+def _coordinator(data_dir, **settings):
+    from coordinator.server import Coordinator, Settings
+
+    return Coordinator(Settings(**{"port": 0, "data_dir": data_dir, **settings}))
+
+
+@pytest.fixture(scope="module")
+def coordinator(tmp_path_factory):
+    """Shared by a module's tests, which keep apart by each using its own `model_name`."""
+    with _coordinator(tmp_path_factory.mktemp("coordinator")) as running:
+        yield running
+
+
+@pytest.fixture
+def start_coordinator(tmp_path):
+    """Starts a coordinator for this test alone; takes the fields of `Settings`."""
+    with ExitStack() as stack:
+
+        def start(data_dir=tmp_path / "data", **settings):
+            return stack.enter_context(_coordinator(data_dir, **settings))
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def client(coordinator):
+    from coordinator.client import Client
+
+    with Client(coordinator.url) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def sdk(coordinator):
+    """The official SDK, with nothing changed but its address."""
+    import openai
+
+    with openai.OpenAI(base_url=f"{coordinator.url}/v1", api_key="unused") as opened:
+        yield opened
+
+
+@pytest.fixture
+def model_name():
+    return f"tests/model-{uuid.uuid4().hex[:8]}"
