@@ -3,10 +3,14 @@
 Imports wait inside the fixtures, so that the engine's tests run where only torch is installed.
 """
 
+import os
 import uuid
 from contextlib import ExitStack
 
 import pytest
+
+# OpenMP's threads spin while they wait for each other, which is ruinous on a busy machine.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def _coordinator(data_dir, **settings):

@@ -44,10 +44,10 @@ class WorkerState(BaseModel):
 
 class Poll(BaseModel):
     state: WorkerState
-    held: list[Lease] = Field([], max_length=MAX_HELD_JOBS)
-    want: int = Field(0, ge=0, le=MAX_HELD_JOBS)
+    held: list[Lease] = Field(default=[], max_length=MAX_HELD_JOBS)
+    want: int = Field(default=0, ge=0, le=MAX_HELD_JOBS)
     """How many more jobs the worker has room for."""
-    wait: float = Field(0, ge=0, le=MAX_POLL_SECONDS)
+    wait: float = Field(default=0, ge=0, le=MAX_POLL_SECONDS)
     """How long the reply may wait for news. The coordinator cuts it to a third of a lease."""
 
 

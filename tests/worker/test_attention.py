@@ -13,6 +13,12 @@ CPU = torch.device("cpu")
 BLOCKS = 24
 
 
+@pytest.fixture(autouse=True)
+def three_shares(monkeypatch):
+    """The kernels split their work as if for three threads, however many the suite runs on."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+
+
 def steps(prompts, step_tokens):
     """Chunked prefills, decodes and copied blocks, as the scheduler really mixes them."""
     scheduler = Scheduler(BlockPool(BLOCKS), Limits(step_tokens=step_tokens, sequences=8))

@@ -10,9 +10,8 @@ import numba
 import numpy as np
 
 from worker.kernels.simd import PANEL, TILE_ROWS, Array, exp, load, maximum, multiply_panel, store
-from worker.model.step import BLOCK_SIZE
 
-assert BLOCK_SIZE == PANEL
+BLOCK_SIZE = PANEL
 
 _ROWS_A_TASK = 24
 """Query rows (tokens times the heads of a group) that go over the context together."""

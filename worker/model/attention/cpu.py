@@ -8,6 +8,8 @@ from worker.kernels.simd import PANEL, Array, as_array
 from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
 from worker.model.step import BLOCK_SIZE, Step
 
+assert BLOCK_SIZE == PANEL, "the kernels score a block as one panel"
+
 _NO_WINDOW = 2**40
 
 
