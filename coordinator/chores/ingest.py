@@ -1,0 +1,101 @@
+"""Reads batches' input files into lines, and checks their envelopes."""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from coordinator.protocol.records import LineError
+from coordinator.store import Store
+from coordinator.store.ingest import Chunk, Cursor, Line
+
+MAX_LINE_BYTES = 16 * 2**20
+MAX_CUSTOM_ID_BYTES = 2048
+
+LINES_PER_CHUNK = 2000
+_BYTES_PER_CHUNK = 4 * 2**20
+
+
+def ingest_batches(store: Store) -> bool:
+    """Take each validating batch one chunk further. Returns whether there was any."""
+    cursors = store.ingest.pending()
+    for cursor in cursors:
+        store.ingest.add(cursor, read_chunk(cursor, store.ingest.unread(cursor)))
+    return bool(cursors)
+
+
+def read_chunk(cursor: Cursor, pieces: Iterable[bytes]) -> Chunk:
+    chunk = Chunk(cursor.bytes_read, cursor.lines_read)
+    for raw in _physical_lines(pieces):
+        chunk.lines_read += 1
+        chunk.bytes_read += len(raw)
+        if len(raw) > MAX_LINE_BYTES:
+            message = f"This line is longer than {MAX_LINE_BYTES // 2**20} MiB."
+            chunk.errors.append(_error(chunk.lines_read, "line_too_long", message))
+            chunk.bytes_read = cursor.file_bytes  # the batch has failed, so read no further
+            break
+        # Bytes that are not UTF-8 become lone surrogates, for which a body alone is refused.
+        text = raw.decode("utf-8-sig", errors="surrogateescape")
+        if text.strip():
+            parsed = _parse_line(chunk.lines_read, text, cursor.endpoint)
+            if isinstance(parsed, Line):
+                chunk.lines.append(parsed)
+            else:
+                chunk.errors.append(parsed)
+        if (
+            len(chunk.lines) + len(chunk.errors) >= LINES_PER_CHUNK
+            or chunk.bytes_read - cursor.bytes_read >= _BYTES_PER_CHUNK
+        ):
+            break
+    return chunk
+
+
+def _physical_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Lines with their endings. One that outgrows the limit is cut short, and is the last."""
+    rest = b""
+    for piece in pieces:
+        data, start = rest + piece, 0
+        while end := data.find(b"\n", start) + 1:
+            yield data[start:end]
+            start = end
+        rest = data[start:]
+        if len(rest) > MAX_LINE_BYTES:
+            break
+    if rest:
+        yield rest
+
+
+def _parse_line(number: int, text: str, endpoint: str) -> Line | LineError:
+    # Unlike orjson, this parser lets NaN and lone surrogates by, so they fail one line, not all.
+    try:
+        envelope = json.loads(text)
+    except RecursionError:
+        return _error(number, "invalid_json_line", "This line is nested too deeply to read.")
+    except ValueError as error:
+        reason = (
+            f"{error.msg}, column {error.pos + 1}"
+            if isinstance(error, json.JSONDecodeError)
+            else "a number is too long"
+        )
+        return _error(number, "invalid_json_line", f"This line is not JSON in UTF-8: {reason}.")
+    if not isinstance(envelope, dict):
+        return _error(number, "invalid_json_line", "This line is not a JSON object.")
+
+    custom_id, body = envelope.get("custom_id"), envelope.get("body")
+    if not isinstance(custom_id, str) or not custom_id:
+        message = "'custom_id' must be a string that is not empty."
+        return _error(number, "invalid_custom_id", message, "custom_id")
+    encoded_id = json.dumps(custom_id).encode()
+    if len(encoded_id) > MAX_CUSTOM_ID_BYTES:
+        message = f"'custom_id' is longer than {MAX_CUSTOM_ID_BYTES} bytes as escaped JSON."
+        return _error(number, "invalid_custom_id", message, "custom_id")
+    if envelope.get("method", "POST") != "POST":
+        return _error(number, "invalid_method", "'method' must be POST.", "method")
+    if envelope.get("url", endpoint) != endpoint:
+        message = f"'url' must be the batch's endpoint, {endpoint}."
+        return _error(number, "mismatched_url", message, "url")
+    if not isinstance(body, dict):
+        return _error(number, "invalid_body", "'body' must be a JSON object.", "body")
+    return Line(number, encoded_id, body)
+
+
+def _error(line: int, code: str, message: str, param: str | None = None) -> LineError:
+    return LineError(code=code, message=message, param=param, line=line)

@@ -1,0 +1,66 @@
+"""Runs the chores on a thread of the coordinator."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from loguru import logger
+
+from coordinator.chores.ingest import ingest_batches
+from coordinator.protocol.errors import Unavailable
+from coordinator.store import News, Store
+
+
+class Chores:
+    """The chores take turns, one bounded step each, so that a huge batch holds up nothing else."""
+
+    def __init__(self, store: Store) -> None:
+        self._steps: list[Callable[[], bool]] = [
+            store.upkeep.reclaim_leases,
+            partial(ingest_batches, store),
+            store.upkeep.expire_batches,
+            store.upkeep.close_batches,
+            store.upkeep.refuse_unservable,
+            store.upkeep.discard_lines,
+            store.upkeep.purge_files,
+        ]
+        self._idle_seconds = min(1.0, store.lease_seconds / 4)
+        self._kicked = threading.Event()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="chores", daemon=True)
+        store.subscribe(self._hear)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Wait for the round in hand. What is left is done after the next start."""
+        self._stopping.set()
+        self._kicked.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def catch_up(self) -> None:
+        """Do all that is due, on the calling thread, and let any failure through."""
+        while sum(step() for step in self._steps):
+            pass
+
+    def _hear(self, news: News) -> None:
+        if news.chores:
+            self._kicked.set()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            if not sum(_attempt(step) for step in self._steps):
+                self._kicked.wait(self._idle_seconds)
+                self._kicked.clear()
+
+
+def _attempt(step: Callable[[], bool]) -> bool:
+    try:
+        return step()
+    except Unavailable as error:
+        logger.warning("A chore will be tried again. {}", error.message)
+    except Exception:
+        logger.exception("A chore failed, and will be tried again.")
+    return False

@@ -1,0 +1,107 @@
+"""The one way in which jobs end, and batches with them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import insert, select, update
+
+from coordinator.store.database import Transaction
+from coordinator.store.files import publish_results
+from coordinator.store.queues import adjust_waiting
+from coordinator.store.results import Ending, result_line
+from coordinator.store.tables import Record, batches, jobs, results
+
+# What `end_jobs` must know of a job.
+JOBS_TO_END = select(
+    jobs.c.id,
+    jobs.c.status,
+    jobs.c.attempts,
+    jobs.c.queue_id,
+    jobs.c.worker_id,
+    jobs.c.batch_id,
+    jobs.c.custom_id,
+)
+
+# A batch stays `finalizing` only while its unfinished lines are being expired.
+_FINAL_STATUS = {"in_progress": "completed", "cancelling": "cancelled", "finalizing": "expired"}
+
+
+def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
+    """End jobs that have not ended yet, and whose rows (of `JOBS_TO_END`) the caller has locked."""
+    if not endings:
+        return
+    by_status = defaultdict(list)
+    by_batch = defaultdict(list)
+    dequeued: Counter[int] = Counter()
+    for job, ending in endings:
+        by_status[ending.status].append(job.id)
+        by_batch[job.batch_id].append((job, ending))
+        if job.worker_id is not None:
+            tx.news.workers.add(job.worker_id)
+        elif job.queue_id is not None:
+            dequeued[job.queue_id] -= 1
+
+    for status, job_ids in by_status.items():
+        tx.connection.execute(
+            update(jobs)
+            .where(jobs.c.id.in_(job_ids))
+            .values(status=status, worker_id=None, lease_ends_at=None, ended_at=int(tx.now))
+        )
+    adjust_waiting(tx, dequeued)
+
+    rows = []
+    for job, ending in by_batch.pop(None, []):
+        tx.news.ended_jobs.add(job.id)
+        rows.append(_result_row(job, ending, None))
+    for batch_id, lines in sorted(by_batch.items()):
+        batch = _count_lines(tx, batch_id, lines)
+        # Numbers are given under the batch row's lock, so they commit in order and without gaps.
+        first = batch.completed + batch.failed - len(lines) + 1
+        rows += [_result_row(*line, number) for number, line in enumerate(lines, start=first)]
+        finish_batch_if_done(tx, batch)
+    tx.connection.execute(insert(results), rows)
+
+
+def finish_batch_if_done(tx: Transaction, batch: Record) -> None:
+    """Give a batch its final status and its files once every line has ended."""
+    if batch.in_progress_at is None or batch.completed + batch.failed < batch.total:
+        return
+    status = _FINAL_STATUS[batch.status]
+    values: dict[str, Any] = {"status": status, f"{status}_at": int(tx.now), "chore": None}
+    if status == "completed":
+        values["finalizing_at"] = int(tx.now)
+    if batch.completed:
+        values["output_file_id"] = publish_results(tx, batch.id, batch.output_bytes, failures=False)
+    if batch.failed:
+        values["error_file_id"] = publish_results(tx, batch.id, batch.error_bytes, failures=True)
+    tx.connection.execute(update(batches).where(batches.c.id == batch.id).values(values))
+
+
+def _count_lines(tx: Transaction, batch_id: str, lines: Sequence[tuple[Record, Ending]]) -> Record:
+    sums: Counter[str] = Counter()
+    for job, ending in lines:
+        finished = ending.status == "finished"
+        line = result_line(job.id, job.custom_id, ending.status_code, ending.body)
+        sums["completed" if finished else "failed"] += 1
+        sums["output_bytes" if finished else "error_bytes"] += len(line)
+        sums["input_tokens"] += ending.input_tokens
+        sums["cached_tokens"] += ending.cached_tokens
+        sums["output_tokens"] += ending.output_tokens
+    return tx.connection.execute(
+        update(batches)
+        .where(batches.c.id == batch_id)
+        .values({name: batches.c[name] + amount for name, amount in sums.items()})
+        .returning(batches)
+    ).one()
+
+
+def _result_row(job: Record, ending: Ending, number: int | None) -> dict[str, Any]:
+    return {
+        "job_id": job.id,
+        "batch_id": job.batch_id,
+        "number": number,
+        "status_code": ending.status_code,
+        "size": len(ending.body),
+        "body": ending.body,
+    }

@@ -1,0 +1,128 @@
+"""Single jobs: submit, read, list, cancel."""
+
+import json
+from typing import Any, NamedTuple
+
+import orjson
+from sqlalchemy import func, select
+
+from coordinator.protocol.errors import Conflict, NotFound
+from coordinator.protocol.records import Job, JobStatus, Page
+from coordinator.store.database import Database
+from coordinator.store.encoding import printable
+from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.ids import fetch, fetch_page, new_id
+from coordinator.store.intake import NewJob, accept, add_jobs, check_priority
+from coordinator.store.offers import Fleet
+from coordinator.store.queues import QueueKey, join_capabilities
+from coordinator.store.results import Ending, reply_body
+from coordinator.store.tables import Record, batches, jobs, queues, results
+
+_JOBS = (
+    select(
+        jobs,
+        func.coalesce(queues.c.url, batches.c.endpoint).label("url"),
+        func.coalesce(queues.c.priority, batches.c.priority).label("priority"),
+        queues.c.model,
+        results.c.status_code,
+        results.c.body,
+    )
+    .select_from(jobs)
+    .outerjoin(queues, queues.c.id == jobs.c.queue_id)
+    .outerjoin(batches, batches.c.id == jobs.c.batch_id)
+    .outerjoin(results, results.c.job_id == jobs.c.id)
+)
+
+_CANCELLED = Ending.withdrawn("cancelled", "job_cancelled", "The job was cancelled.")
+
+
+class Reply(NamedTuple):
+    """The HTTP answer for a caller that waited."""
+
+    status_code: int
+    body: bytes
+
+
+class Jobs:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def submit(self, url: str, body: Any, *, priority: int = 0, waiting: bool = False) -> Job:
+        """Queue a job. If its caller is `waiting`, it goes first and its model must be served."""
+        request, encoded = accept(url, body)
+        check_priority(priority)
+        needs = request.needs()
+        key = QueueKey(None, url, request.model, join_capabilities(needs), waiting, priority)
+        with self._database.write() as tx:
+            if waiting or needs:
+                fleet = Fleet.of(tx.connection, request.model, tx.now)
+                if waiting and not fleet.kinds:
+                    raise NotFound(
+                        f"No worker serves the model '{request.model}'.",
+                        param="model",
+                        code="model_not_found",
+                    )
+                if fleet.refuses(set(needs)):
+                    raise fleet.refusal(needs)
+            job = NewJob(new_id("job_"), key, encoded, request.seed)
+            add_jobs(tx, [job])
+            tx.news.new_jobs[request.model] += 1
+        return Job(
+            id=job.id,
+            status="submitted",
+            url=url,
+            model=request.model,
+            priority=priority,
+            created_at=int(tx.now),
+        )
+
+    def get(self, job_id: str) -> Job:
+        return _record(self._row(job_id))
+
+    def reply(self, job_id: str) -> Reply | None:
+        """None until the job has ended."""
+        row = self._row(job_id)
+        if row.body is None:
+            return None
+        return Reply(row.status_code or Conflict.status, reply_body(row.status_code, row.body))
+
+    def list(
+        self, *, after: str | None = None, limit: int = 20, status: JobStatus | None = None
+    ) -> Page[Job]:
+        """Jobs outside batches, newest first."""
+        query = _JOBS.where(jobs.c.batch_id.is_(None))
+        if status is not None:
+            query = query.where(jobs.c.status == status)
+        with self._database.read() as connection:
+            return fetch_page(connection, query, jobs.c.id, _record, after=after, limit=limit)
+
+    def cancel(self, job_id: str) -> Job:
+        """A job that has already ended stays as it is."""
+        with self._database.write() as tx:
+            job = fetch(tx.connection, JOBS_TO_END.with_for_update(), jobs.c.id, job_id)
+            if job.status in ("submitted", "running"):
+                end_jobs(tx, [(job, _CANCELLED)])
+        return self.get(job_id)
+
+    def _row(self, job_id: str) -> Record:
+        with self._database.read() as connection:
+            return fetch(connection, _JOBS, jobs.c.id, job_id)
+
+
+def _record(row: Record) -> Job:
+    body = None if row.body is None else orjson.loads(row.body)
+    finished = row.status == "finished"
+    return Job(
+        id=row.id,
+        status=row.status,
+        url=row.url,
+        model=row.model or "",
+        priority=row.priority,
+        attempts=row.attempts,
+        created_at=row.created_at,
+        ended_at=row.ended_at,
+        batch_id=row.batch_id,
+        custom_id=row.custom_id and printable(json.loads(row.custom_id)),
+        result=body if finished else None,
+        error=None if finished else body,
+    )

@@ -1,0 +1,193 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def upgrade() -> None:
+    op.create_table(
+        "batches",
+        sa.Column("id", Id, nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("chore", sa.Text(), nullable=True),
+        sa.Column("endpoint", sa.Text(), nullable=False),
+        sa.Column("input_file_id", Id, nullable=False),
+        sa.Column("output_file_id", Id, nullable=True),
+        sa.Column("error_file_id", Id, nullable=True),
+        sa.Column("completion_window", sa.Text(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("ingested_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("ingested_lines", sa.BigInteger(), nullable=False),
+        sa.Column("total", sa.BigInteger(), nullable=False),
+        sa.Column("completed", sa.BigInteger(), nullable=False),
+        sa.Column("failed", sa.BigInteger(), nullable=False),
+        sa.Column("output_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("error_bytes", sa.BigInteger(), nullable=False),
+        sa.Column("input_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.Column("in_progress_at", sa.BigInteger(), nullable=True),
+        sa.Column("finalizing_at", sa.BigInteger(), nullable=True),
+        sa.Column("completed_at", sa.BigInteger(), nullable=True),
+        sa.Column("failed_at", sa.BigInteger(), nullable=True),
+        sa.Column("expired_at", sa.BigInteger(), nullable=True),
+        sa.Column("cancelling_at", sa.BigInteger(), nullable=True),
+        sa.Column("cancelled_at", sa.BigInteger(), nullable=True),
+        sa.Column("errors", sa.LargeBinary(), nullable=True),
+        sa.Column("metadata", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("batches_by_deadline", "batches", ["status", "expires_at"], unique=False)
+    op.create_index(
+        "batches_with_chores",
+        "batches",
+        ["chore"],
+        unique=False,
+        sqlite_where=sa.text("chore IS NOT NULL"),
+        postgresql_where=sa.text("chore IS NOT NULL"),
+    )
+    op.create_table(
+        "file_chunks",
+        sa.Column("file_id", Id, nullable=False),
+        sa.Column("start", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("file_id", "start"),
+    )
+    op.create_table(
+        "files",
+        sa.Column("id", Id, nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("filename", sa.LargeBinary(), nullable=False),
+        sa.Column("purpose", sa.Text(), nullable=False),
+        sa.Column("bytes", sa.BigInteger(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("batch_id", Id, nullable=True),
+        sa.Column("shows_failures", sa.Boolean(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("files_by_state", "files", ["state", "id"], unique=False)
+    op.create_table(
+        "jobs",
+        sa.Column("id", Id, nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("queue_id", sa.BigInteger(), nullable=True),
+        sa.Column("position", sa.LargeBinary(), nullable=False),
+        sa.Column("size", sa.Integer(), nullable=False),
+        sa.Column("batch_id", Id, nullable=True),
+        sa.Column("custom_id", sa.LargeBinary(), nullable=True),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("crashes", sa.Integer(), nullable=False),
+        sa.Column("worker_id", Id, nullable=True),
+        sa.Column("lease_ends_at", sa.Double(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("ended_at", sa.BigInteger(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "jobs_by_custom_id",
+        "jobs",
+        ["batch_id", "custom_id"],
+        unique=True,
+        sqlite_where=sa.text("batch_id IS NOT NULL"),
+        postgresql_where=sa.text("batch_id IS NOT NULL"),
+    )
+    op.create_index(
+        "jobs_outside_batches",
+        "jobs",
+        ["id"],
+        unique=False,
+        sqlite_where=sa.text("batch_id IS NULL"),
+        postgresql_where=sa.text("batch_id IS NULL"),
+    )
+    op.create_index(
+        "jobs_running",
+        "jobs",
+        ["worker_id"],
+        unique=False,
+        sqlite_where=sa.text("worker_id IS NOT NULL"),
+        postgresql_where=sa.text("worker_id IS NOT NULL"),
+    )
+    op.create_index(
+        "jobs_waiting",
+        "jobs",
+        ["queue_id", "position", "id"],
+        unique=False,
+        sqlite_where=sa.text("status = 'submitted'"),
+        postgresql_where=sa.text("status = 'submitted'"),
+    )
+    op.create_table(
+        "offers",
+        sa.Column("worker_id", Id, nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("capabilities", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("worker_id", "model"),
+    )
+    op.create_index("offers_by_model", "offers", ["model", "status", "capabilities"], unique=False)
+    op.create_table(
+        "queues",
+        sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("batch_id", Id, nullable=True),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("needs", sa.Text(), nullable=False),
+        sa.Column("urgent", sa.Boolean(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("waiting", sa.BigInteger(), nullable=False),
+        sa.Column("turn", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("queues_by_batch", "queues", ["batch_id"], unique=False)
+    op.create_index(
+        "queues_with_jobs",
+        "queues",
+        ["model"],
+        unique=False,
+        sqlite_where=sa.text("waiting > 0"),
+        postgresql_where=sa.text("waiting > 0"),
+    )
+    op.create_table(
+        "requests",
+        sa.Column("job_id", Id, nullable=False),
+        sa.Column("seed", sa.BigInteger(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_table(
+        "results",
+        sa.Column("job_id", Id, nullable=False),
+        sa.Column("batch_id", Id, nullable=True),
+        sa.Column("number", sa.BigInteger(), nullable=True),
+        sa.Column("status_code", sa.Integer(), nullable=True),
+        sa.Column("size", sa.Integer(), nullable=False),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_index("results_in_order", "results", ["batch_id", "number"], unique=True)
+    op.create_table(
+        "simple_models",
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("must_break", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("last_seen_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("model"),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", Id, nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("must_break", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("last_seen_at", sa.Double(), nullable=False),
+        sa.Column("profile", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("workers_by_status", "workers", ["status", "created_at"], unique=False)

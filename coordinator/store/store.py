@@ -1,0 +1,50 @@
+"""The store's front door."""
+
+import time
+from collections.abc import Callable
+from typing import Self
+
+from coordinator.store.batches import Batches
+from coordinator.store.database import Database
+from coordinator.store.files import Files
+from coordinator.store.ingest import Ingest
+from coordinator.store.jobs import Jobs
+from coordinator.store.news import News
+from coordinator.store.simple import SimpleWorkers
+from coordinator.store.upkeep import Upkeep
+from coordinator.store.workers import Workers
+
+
+class Store:
+    """Jobs, files, batches and workers. Every method is thread-safe and never waits for news."""
+
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self.lease_seconds = lease_seconds
+        self.jobs = Jobs(database)
+        self.files = Files(database)
+        self.batches = Batches(database)
+        self.workers = Workers(database, lease_seconds)
+        self.simple = SimpleWorkers(database)
+        self.ingest = Ingest(database)
+        self.upkeep = Upkeep(database, lease_seconds)
+
+    @classmethod
+    def open(
+        cls, url: str, *, lease_seconds: float = 30.0, clock: Callable[[], float] = time.time
+    ) -> Self:
+        """Connect to a database and bring its schema up to date."""
+        return cls(Database(url, clock), lease_seconds)
+
+    def subscribe(self, listener: Callable[[News], None]) -> None:
+        """Call `listener` after each commit that has news, on the thread that committed."""
+        self._database.listeners.append(listener)
+
+    def close(self) -> None:
+        self._database.engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,199 @@
+"""The schema. A change here needs a migration.
+
+Users' text is kept as JSON in binary columns, because PostgreSQL's text types refuse NUL. There
+are no foreign keys: rows go in and out in resumable chunks, and checking each would cost a lookup.
+"""
+
+from typing import Any, TypeAlias
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Row,
+    Table,
+    Text,
+    text,
+)
+
+Record: TypeAlias = "Row[*tuple[Any, ...]]"
+
+metadata = MetaData()
+
+# Ids sort by age, byte by byte.
+Id = Text().with_variant(Text(collation="C"), "postgresql")
+
+# A planner uses a partial index only if the statement spells out its condition, with no parameter.
+JOB_IS_WAITING = text("status = 'submitted'")
+QUEUE_HAS_JOBS = text("waiting > 0")
+
+
+def _partial_index(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+    condition = text(where)
+    return Index(name, *columns, unique=unique, sqlite_where=condition, postgresql_where=condition)
+
+
+def _counter(name: str) -> Column[int]:
+    return Column(name, BigInteger, nullable=False, default=0)
+
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("state", Text, nullable=False),  # uploading, ready, deleted
+    Column("filename", LargeBinary, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("bytes", BigInteger, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    # A batch's output and error files have no chunks: they are views of its results.
+    Column("batch_id", Id),
+    Column("shows_failures", Boolean),
+    Index("files_by_state", "state", "id"),
+)
+
+file_chunks = Table(
+    "file_chunks",
+    metadata,
+    Column("file_id", Id, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("status", Text, nullable=False),
+    # Background work still owed: ingest, close (end the lines left) or discard (delete the lines).
+    Column("chore", Text),
+    Column("endpoint", Text, nullable=False),
+    Column("input_file_id", Id, nullable=False),
+    Column("output_file_id", Id),
+    Column("error_file_id", Id),
+    Column("completion_window", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    _counter("ingested_bytes"),
+    _counter("ingested_lines"),
+    _counter("total"),
+    _counter("completed"),
+    _counter("failed"),
+    _counter("output_bytes"),
+    _counter("error_bytes"),
+    _counter("input_tokens"),
+    _counter("cached_tokens"),
+    _counter("output_tokens"),
+    Column("created_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("in_progress_at", BigInteger),  # set once the whole file has passed validation
+    Column("finalizing_at", BigInteger),
+    Column("completed_at", BigInteger),
+    Column("failed_at", BigInteger),
+    Column("expired_at", BigInteger),
+    Column("cancelling_at", BigInteger),
+    Column("cancelled_at", BigInteger),
+    Column("errors", LargeBinary),
+    Column("metadata", LargeBinary),
+    Index("batches_by_deadline", "status", "expires_at"),
+    _partial_index("batches_with_chores", "chore", where="chore IS NOT NULL"),
+)
+
+# Jobs that are alike in everything that decides who may run them, and when.
+queues = Table(
+    "queues",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("batch_id", Id),
+    Column("url", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("needs", Text, nullable=False),
+    Column("urgent", Boolean, nullable=False),
+    Column("priority", Integer, nullable=False),
+    _counter("waiting"),
+    _counter("turn"),  # among equals, the lowest is served next
+    _partial_index("queues_with_jobs", "model", where=QUEUE_HAS_JOBS.text),
+    Index("queues_by_batch", "batch_id"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("status", Text, nullable=False),
+    Column("queue_id", BigInteger),  # null for a batch line whose body was refused
+    Column("position", LargeBinary, nullable=False),
+    Column("size", Integer, nullable=False),  # of the request's body
+    Column("batch_id", Id),
+    Column("custom_id", LargeBinary),
+    Column("attempts", Integer, nullable=False),
+    Column("crashes", Integer, nullable=False),
+    Column("worker_id", Id),  # set exactly while the job is running
+    Column("lease_ends_at", Double),  # only for simple workers, which have no row to renew
+    Column("created_at", BigInteger, nullable=False),
+    Column("ended_at", BigInteger),
+    _partial_index("jobs_waiting", "queue_id", "position", "id", where=JOB_IS_WAITING.text),
+    _partial_index("jobs_running", "worker_id", where="worker_id IS NOT NULL"),
+    _partial_index("jobs_outside_batches", "id", where="batch_id IS NULL"),
+    _partial_index(
+        "jobs_by_custom_id", "batch_id", "custom_id", where="batch_id IS NOT NULL", unique=True
+    ),
+)
+
+requests = Table(
+    "requests",
+    metadata,
+    Column("job_id", Id, primary_key=True),
+    Column("seed", BigInteger, nullable=False),
+    Column("body", LargeBinary, nullable=False),
+)
+
+results = Table(
+    "results",
+    metadata,
+    Column("job_id", Id, primary_key=True),
+    Column("batch_id", Id),
+    Column("number", BigInteger),  # 1, 2, 3... in the order in which a batch's lines ended
+    Column("status_code", Integer),  # null if the job was cancelled or expired
+    Column("size", Integer, nullable=False),
+    Column("body", LargeBinary, nullable=False),  # OpenAI's reply, or an `ErrorDetail`
+    Index("results_in_order", "batch_id", "number", unique=True),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("status", Text, nullable=False),
+    Column("must_break", Boolean, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("last_seen_at", Double, nullable=False),
+    Column("profile", LargeBinary, nullable=False),  # its `WorkerState`, less the status
+    Index("workers_by_status", "status", "created_at"),
+)
+
+# What each live worker serves.
+offers = Table(
+    "offers",
+    metadata,
+    Column("worker_id", Id, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("status", Text, nullable=False),
+    Column("capabilities", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Index("offers_by_model", "model", "status", "capabilities"),
+)
+
+# Simple workers have no identity, so they are known by model.
+simple_models = Table(
+    "simple_models",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("must_break", Boolean, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("last_seen_at", Double),
+)

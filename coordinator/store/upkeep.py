@@ -1,0 +1,171 @@
+"""The statements behind the chores, ingest aside.
+
+Each method finds its work in the database, does a bounded part of it, and says whether there may
+be more. So it is safe to run at any time, in any number of processes.
+"""
+
+import orjson
+from sqlalchemy import delete, select, update
+
+from coordinator.protocol.errors import InvalidRequest
+from coordinator.protocol.requests import parse_request
+from coordinator.store.database import Database, Transaction
+from coordinator.store.encoding import within_budget
+from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.leases import MAX_CLAIM_BYTES, SIMPLE_WORKER, release
+from coordinator.store.offers import Fleet
+from coordinator.store.queues import OPEN_QUEUES, head_of, split_capabilities
+from coordinator.store.results import Ending
+from coordinator.store.tables import (
+    QUEUE_HAS_JOBS,
+    Record,
+    batches,
+    file_chunks,
+    files,
+    jobs,
+    queues,
+    requests,
+    results,
+    workers,
+)
+from coordinator.store.workers import LIVE, retire
+
+JOBS_PER_STEP = 1000
+ABANDONED_UPLOAD_SECONDS = 24 * 3600
+_CHUNKS_PER_STEP = 16
+
+_CLOSING = {
+    "cancelling": Ending.withdrawn(
+        "cancelled", "batch_cancelled", "The batch was cancelled before this request finished."
+    ),
+    "finalizing": Ending.withdrawn(
+        "expired", "batch_expired", "The batch expired before this request finished."
+    ),
+}
+
+
+class Upkeep:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._lease_seconds = lease_seconds
+        self._opened_at = database.clock()
+
+    def reclaim_leases(self) -> bool:
+        """Requeue the jobs of workers that have been silent for a whole lease."""
+        now = self._database.clock()
+        if now - self._opened_at <= self._lease_seconds:
+            return False  # workers could not report while the coordinator was down
+        silent = select(workers.c.id).where(
+            workers.c.status.in_(LIVE), workers.c.last_seen_at < now - self._lease_seconds
+        )
+        with self._database.write() as tx:
+            release(tx, SIMPLE_WORKER, jobs.c.lease_ends_at < now, crashed=True)
+            worker_id = tx.connection.scalar(silent.limit(1).with_for_update(skip_locked=True))
+            if worker_id is not None:
+                retire(tx, worker_id, "lost")
+        return worker_id is not None
+
+    def expire_batches(self) -> bool:
+        with self._database.write() as tx:
+            flipped = tx.connection.execute(
+                update(batches)
+                .where(batches.c.status == "in_progress", batches.c.expires_at <= int(tx.now))
+                .values(status="finalizing", finalizing_at=int(tx.now), chore="close")
+            )
+        return flipped.rowcount > 0
+
+    def close_batches(self) -> bool:
+        """End the lines that cancelled and expired batches have left. No worker is needed."""
+        progressed = False
+        for batch in self._batches_owed("close"):
+            with self._database.write() as tx:
+                lines = _unfinished_lines(tx, batch.id)
+                end_jobs(tx, [(line, _CLOSING[batch.status]) for line in lines])
+            progressed |= bool(lines)
+        return progressed
+
+    def discard_lines(self) -> bool:
+        """Delete what was ingested of batches that then failed validation."""
+        owed = self._batches_owed("discard")
+        for batch in owed:
+            with self._database.write() as tx:
+                run = tx.connection.execute
+                lines = select(jobs.c.id).where(jobs.c.batch_id == batch.id).limit(JOBS_PER_STEP)
+                job_ids = run(lines).scalars().all()
+                for key in (results.c.job_id, requests.c.job_id, jobs.c.id):
+                    run(delete(key.table).where(key.in_(job_ids)))
+                if len(job_ids) < JOBS_PER_STEP:
+                    run(delete(queues).where(queues.c.batch_id == batch.id))
+                    run(update(batches).where(batches.c.id == batch.id).values(chore=None))
+        return bool(owed)
+
+    def refuse_unservable(self) -> bool:
+        """Fail, with 400, waiting jobs whose model has workers of which none can honour them."""
+        now = self._database.clock()
+        with self._database.read() as connection:
+            demanding = connection.execute(OPEN_QUEUES.where(queues.c.needs != "")).all()
+            models = {queue.model for queue in demanding}
+            fleets = {model: Fleet.of(connection, model, now) for model in models}
+        progressed = False
+        for queue in demanding:
+            fleet = fleets[queue.model]
+            if fleet.refuses(split_capabilities(queue.needs)):
+                with self._database.write() as tx:
+                    progressed |= _refuse_head(tx, queue, fleet)
+        return progressed
+
+    def purge_files(self) -> bool:
+        """Free the chunks of deleted files, and of uploads that died with their coordinator."""
+        with self._database.write() as tx:
+            run = tx.connection.execute
+            abandoned = files.c.created_at < tx.now - ABANDONED_UPLOAD_SECONDS
+            run(
+                update(files).where(files.c.state == "uploading", abandoned).values(state="deleted")
+            )
+            file_id = run(select(files.c.id).where(files.c.state == "deleted").limit(1)).scalar()
+            if file_id is None:
+                return False
+            of_file = file_chunks.c.file_id == file_id
+            some = select(file_chunks.c.start).where(of_file).limit(_CHUNKS_PER_STEP)
+            if not run(delete(file_chunks).where(of_file, file_chunks.c.start.in_(some))).rowcount:
+                run(delete(files).where(files.c.id == file_id))
+        return True
+
+    def _batches_owed(self, chore: str) -> list[Record]:
+        with self._database.read() as connection:
+            owed = select(batches.c.id, batches.c.status).where(batches.c.chore == chore)
+            return list(connection.execute(owed))
+
+
+def _unfinished_lines(tx: Transaction, batch_id: str) -> list[Record]:
+    """Running lines come first, so that their workers stop soonest."""
+    # Asking by worker keeps the planner on the index of running jobs, and off the batch's lines.
+    holders = [
+        *tx.connection.scalars(select(workers.c.id).where(workers.c.status.in_(LIVE))),
+        SIMPLE_WORKER,
+    ]
+    of_batch = select(queues.c.id).where(queues.c.batch_id == batch_id)
+    running = JOBS_TO_END.where(jobs.c.worker_id.in_(holders), jobs.c.queue_id.in_(of_batch))
+    lines = list(
+        tx.connection.execute(running.limit(JOBS_PER_STEP).with_for_update(skip_locked=True))
+    )
+    for queue_id in tx.connection.scalars(of_batch.where(QUEUE_HAS_JOBS)).all():
+        lines += tx.connection.execute(head_of(queue_id, JOBS_TO_END, JOBS_PER_STEP - len(lines)))
+    return lines
+
+
+def _refuse_head(tx: Transaction, queue: Record, fleet: Fleet) -> bool:
+    head = head_of(queue.id, JOBS_TO_END.add_columns(jobs.c.size), JOBS_PER_STEP)
+    rows = {
+        row.id: row for row in within_budget(tx.connection.execute(head).all(), MAX_CLAIM_BYTES)
+    }
+    bodies = select(requests.c.job_id, requests.c.body).where(requests.c.job_id.in_(rows))
+    endings = []
+    for job_id, body in tx.connection.execute(bodies):
+        try:
+            error = fleet.refusal(parse_request(queue.url, orjson.loads(body)).needs())
+        except InvalidRequest as stricter:  # the job was accepted by an earlier release
+            error = stricter
+        endings.append((rows[job_id], Ending.refused(error)))
+    end_jobs(tx, endings)
+    return bool(endings)

@@ -1,0 +1,203 @@
+"""Workers: polls, reports and breaks. `protocol/work.py` has the other side's promises."""
+
+import json
+from collections.abc import Collection
+
+from sqlalchemy import func, select, update
+
+from coordinator.protocol.errors import ApiError, InvalidRequest, TooLarge
+from coordinator.protocol.records import Model, Page, Worker
+from coordinator.protocol.work import (
+    MAX_HELD_JOBS,
+    Instruction,
+    Lease,
+    Outcome,
+    Poll,
+    Receipt,
+    Report,
+    WorkerState,
+)
+from coordinator.store.database import Database, Transaction
+from coordinator.store.encoding import check_name, encode, encode_leniently
+from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.ids import fetch, is_id, page_of
+from coordinator.store.leases import assignments, claim, release
+from coordinator.store.offers import known_models, make_offers, withdraw_offers
+from coordinator.store.results import Ending
+from coordinator.store.tables import Record, jobs, queues, workers
+
+LIVE = ("loading", "ready", "draining")
+_FINAL = ("stopped", "failed")
+# A poll can arrive late, or be answered long after it arrived, so a status only moves forward.
+_PROGRESS = {"lost": 0, "loading": 1, "ready": 2, "draining": 3, "stopped": 4, "failed": 4}
+
+_LISTED_DEPARTURES = 100
+_MAX_NAMES = 1024
+
+_RUNNING_JOBS = select(func.count()).where(jobs.c.worker_id == workers.c.id).scalar_subquery()
+_WORKERS = select(workers, _RUNNING_JOBS.label("running_jobs"))
+
+
+class Workers:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
+        self._database = database
+        self._lease_seconds = lease_seconds
+
+    def poll(self, worker_id: str, poll: Poll) -> Instruction:
+        """Renew the worker's leases, square them with what it holds, and give it more."""
+        _check_id(worker_id)
+        _check_state(poll.state)
+        with self._database.write() as tx:
+            status, must_break = _check_in(tx, worker_id, poll.state)
+            leases = tx.connection.execute(
+                select(jobs.c.id, jobs.c.attempts)
+                .where(jobs.c.worker_id == worker_id)
+                .with_for_update()
+            )
+            leased = {Lease(*row) for row in leases}
+            undelivered = sorted(lease.job for lease in leased.difference(poll.held))
+            to_run: list[str] = []
+            if status == "ready" and not must_break:
+                to_run = undelivered
+                room = min(poll.want - len(undelivered), MAX_HELD_JOBS - len(leased))
+                if room > 0:
+                    serves = queues.c.model.in_(poll.state.models)
+                    to_run += claim(tx, worker_id, serves, poll.state.capabilities, room)
+            elif undelivered:
+                release(tx, worker_id, jobs.c.id.in_(undelivered), crashed=False)
+            must_break = must_break or status in _FINAL
+            return Instruction(
+                message="break" if must_break else "run" if to_run else "continue",
+                jobs=assignments(tx, to_run),
+                dropped=[lease for lease in poll.held if lease not in leased],
+                lease_seconds=self._lease_seconds,
+            )
+
+    def report(self, worker_id: str, report: Report) -> Receipt:
+        """Store the outcomes of the attempts that this worker still holds, and renew its leases."""
+        _check_id(worker_id)
+        if len(report.outcomes) > MAX_HELD_JOBS:
+            raise TooLarge(f"A report holds {MAX_HELD_JOBS} outcomes at most.", param="outcomes")
+        endings = {outcome.lease: _ending(outcome) for outcome in report.outcomes}
+        with self._database.write() as tx:
+            tx.connection.execute(
+                update(workers)
+                .where(workers.c.id == worker_id, workers.c.status.in_(LIVE))
+                .values(last_seen_at=tx.now)
+            )
+            held = _lock_held(tx, worker_id, [lease.job for lease in endings if is_id(lease.job)])
+            end_jobs(tx, [(held[lease], end) for lease, end in endings.items() if lease in held])
+        return Receipt(dropped=[lease for lease in endings if lease not in held])
+
+    def get(self, worker_id: str) -> Worker:
+        with self._database.read() as connection:
+            return _record(fetch(connection, _WORKERS, workers.c.id, worker_id))
+
+    def models(self) -> list[Model]:
+        with self._database.read() as connection:
+            return known_models(connection, self._database.clock())
+
+    def list(self) -> Page[Worker]:
+        """Every live worker and the latest to have left, newest first."""
+        live = workers.c.status.in_(LIVE)
+        left = _WORKERS.where(~live).order_by(workers.c.last_seen_at.desc())
+        with self._database.read() as connection:
+            found = {
+                row.id: _record(row)
+                for query in (_WORKERS.where(live), left.limit(_LISTED_DEPARTURES))
+                for row in connection.execute(query)
+            }
+        return page_of(sorted(found.values(), key=lambda w: (w.created_at, w.id), reverse=True))
+
+    def request_break(self, worker_id: str) -> Worker:
+        with self._database.write() as tx:
+            fetch(tx.connection, select(workers.c.id), workers.c.id, worker_id)
+            tx.connection.execute(
+                update(workers).where(workers.c.id == worker_id).values(must_break=True)
+            )
+            tx.news.workers.add(worker_id)
+        return self.get(worker_id)
+
+
+def retire(tx: Transaction, worker_id: str, status: str) -> None:
+    """Take back all that a stopped, failed or lost worker had."""
+    tx.connection.execute(update(workers).where(workers.c.id == worker_id).values(status=status))
+    withdraw_offers(tx, worker_id)
+    release(tx, worker_id, crashed=status != "stopped")
+    tx.news.workers.add(worker_id)
+
+
+def _check_id(worker_id: str) -> None:
+    if not is_id(worker_id):
+        raise InvalidRequest(
+            "A worker's id is 1 to 128 letters, digits and characters from '._:@-'.", param="id"
+        )
+
+
+def _check_state(state: WorkerState) -> None:
+    encode(state.details, "state.details")
+    for param, names in ("state.models", state.models), ("state.capabilities", state.capabilities):
+        if len(names) > _MAX_NAMES:
+            raise InvalidRequest(f"'{param}' holds {_MAX_NAMES} names at most.", param=param)
+        for name in names:
+            check_name(name, param)
+
+
+def _check_in(tx: Transaction, worker_id: str, state: WorkerState) -> tuple[str, bool]:
+    """Store what a worker says of itself. Returns its status, and whether it must break."""
+    this_worker = workers.c.id == worker_id
+    locked = select(workers).where(this_worker).with_for_update()
+    row = tx.connection.execute(locked).first()
+    if row is None:
+        # A newcomer is treated like a lost worker that has come back: it holds and offers nothing.
+        newcomer = {"id": worker_id, "status": "lost", "must_break": False, "profile": b"{}"}
+        tx.insert_if_absent(workers, newcomer | {"created_at": int(tx.now), "last_seen_at": tx.now})
+        row = tx.connection.execute(locked).one()
+    if row.status in _FINAL:
+        return row.status, row.must_break
+
+    if _PROGRESS[state.status] < _PROGRESS[row.status]:
+        tx.connection.execute(update(workers).where(this_worker).values(last_seen_at=tx.now))
+        return row.status, row.must_break
+
+    profile = state.model_dump(exclude={"status"})
+    tx.connection.execute(
+        update(workers)
+        .where(this_worker)
+        .values(status=state.status, last_seen_at=tx.now, profile=encode_leniently(profile))
+    )
+    before = json.loads(row.profile)
+    if state.status in _FINAL:
+        retire(tx, worker_id, state.status)
+    elif state.status != row.status or any(
+        profile[key] != before[key] for key in ("models", "capabilities")
+    ):
+        make_offers(tx, worker_id, state)
+    return state.status, row.must_break
+
+
+def _lock_held(tx: Transaction, worker_id: str, job_ids: Collection[str]) -> dict[Lease, Record]:
+    rows = tx.connection.execute(
+        JOBS_TO_END.where(jobs.c.id.in_(job_ids), jobs.c.worker_id == worker_id).with_for_update()
+    )
+    return {Lease(row.id, row.attempts): row for row in rows}
+
+
+def _ending(outcome: Outcome) -> Ending:
+    if outcome.status_code == 200 and outcome.result is not None:
+        return Ending.finished(outcome.result)
+    if outcome.error is None:
+        return Ending.refused(ApiError("The worker gave neither a result nor an error."))
+    status_code = outcome.status_code if 400 <= outcome.status_code < 600 else ApiError.status
+    return Ending.failed(status_code, outcome.error)
+
+
+def _record(row: Record) -> Worker:
+    return Worker(
+        id=row.id,
+        status="draining" if row.must_break and row.status in LIVE else row.status,
+        running_jobs=row.running_jobs,
+        created_at=row.created_at,
+        last_seen_at=int(row.last_seen_at),
+        **json.loads(row.profile),
+    )
