@@ -1,0 +1,68 @@
+import pytest
+
+from coordinator.protocol.errors import InvalidRequest
+from coordinator.store.simple import SIMPLE_LEASE_SECONDS
+from tests.store.actors import URL, FakeWorker, body
+
+IDLE = [{"message": "continue"}]
+ANSWER = {"request": {}, "result": {"choices": [{"text": "hi", "finish_reason": "stop"}]}}
+
+
+def test_one_plain_job_goes_to_rank_zero_with_defaults(store):
+    store.jobs.submit(URL, body(min_tokens=1), priority=1)
+    job = store.jobs.submit(URL, body(temperature=None))
+    assert store.simple.instructions("m", 1) == store.simple.instructions("other", 0) == IDLE
+    first, run = store.simple.instructions("m", 0)
+    assert ([first], run["message"], run["payload"]["id"]) == (IDLE, "run", job.id)
+    (request,) = run["payload"]["payload"]
+    assert request.items() >= body(max_tokens=16, temperature=1, top_p=1, n=1, stop=None).items()
+    assert 0 <= request["seed"] < 2**32
+    assert store.simple.instructions("m", 0) == IDLE
+
+    assert store.simple.update_status(job.id, "finished", ANSWER)
+    result = store.jobs.get(job.id).result
+    assert (result["object"], result["model"]) == ("text_completion", "m")
+    assert result["choices"] == [
+        {"index": 0, "text": "hi", "logprobs": None, "finish_reason": "stop"}
+    ]
+
+
+def test_only_a_job_under_a_simple_lease_can_be_ended(store):
+    elsewhere, ended, queued = (store.jobs.submit(URL, body()).id for _ in range(3))
+    FakeWorker(store).poll(1)
+    store.simple.instructions("m", 0)
+    with pytest.raises(InvalidRequest, match="choices"):
+        store.simple.update_status(ended, "finished", {"result": None})
+    with pytest.raises(InvalidRequest, match="status"):
+        store.simple.update_status(ended, "done", ANSWER)
+    assert store.simple.update_status(ended, "failed", {"message": "out of memory"})
+    assert store.jobs.get(ended).error.message == "out of memory"
+
+    before = store.jobs.list()
+    for job_id in (elsewhere, ended, queued, "-", "\0"):
+        assert not store.simple.update_status(job_id, "finished", ANSWER)
+    assert store.jobs.list() == before
+
+
+def test_the_long_lease_is_renewed_and_runs_out(store, clock, catch_up):
+    job = store.jobs.submit(URL, body())
+    store.simple.instructions("m", 0)
+    for _ in range(2):
+        clock.now += SIMPLE_LEASE_SECONDS - 1
+        catch_up()
+        assert [model.id for model in store.workers.models()] == ["m"]
+        assert store.simple.update_status(job.id, "running", None)
+    clock.now += SIMPLE_LEASE_SECONDS + 1
+    catch_up()
+    assert (store.jobs.get(job.id).status, store.workers.models()) == ("submitted", [])
+
+
+def test_a_break_holds_for_every_rank_until_cleared(store):
+    store.jobs.submit(URL, body(model="org/m"))
+    store.simple.set_break("org/m")
+    for rank in (0, 1, 0):
+        assert store.simple.instructions("org/m", rank)[-1] == {"message": "break"}
+    assert store.workers.models() == []
+    assert store.simple.instructions("m", 0) == IDLE
+    store.simple.clear_break("org/m")
+    assert store.simple.instructions("org/m", 0)[-1]["message"] == "run"
