@@ -75,7 +75,8 @@ def _parse_line(number: int, text: str, endpoint: str) -> Line | LineError:
             if isinstance(error, json.JSONDecodeError)
             else "a number is too long"
         )
-        return _error(number, "invalid_json_line", f"This line is not JSON in UTF-8: {reason}.")
+        message = f"Each line must be one JSON object in UTF-8, ended by LF or CRLF ({reason})."
+        return _error(number, "invalid_json_line", message)
     if not isinstance(envelope, dict):
         return _error(number, "invalid_json_line", "This line is not a JSON object.")
 
