@@ -24,7 +24,7 @@ def create_batch(
         previous = 0
         for line in lines:
             # Blank lines keep the numbers in the coordinator's messages true to the user's file.
-            upload.write(b"\n" * (line.number - previous - 1) + line.text.encode() + b"\n")
+            upload.write(b"\n" * (line.number - previous - 1) + line.encode())
             previous = line.number
             if endpoint is None and line.url in URLS:
                 endpoint = line.url

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from coordinator.protocol.errors import InferqError
 
-MAX_LINE_CHARACTERS = 32 * 2**20
+MAX_LINE_CHARACTERS = 16 * 2**20
 
 
 class Line(NamedTuple):
@@ -19,6 +19,9 @@ class Line(NamedTuple):
     custom_id: str | None = None
     url: str | None = None
     model: str | None = None
+
+    def encode(self) -> bytes:
+        return self.text.encode(errors="surrogateescape") + b"\n"
 
 
 def read_lines(path: Path, default_model: str | None) -> Iterator[Line]:
@@ -33,17 +36,15 @@ def read_lines(path: Path, default_model: str | None) -> Iterator[Line]:
 
 
 def _physical_lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-                if len(text) == MAX_LINE_CHARACTERS:
-                    raise InferqError(
-                        f"{path}, line {number}: a line must have fewer than "
-                        f"{MAX_LINE_CHARACTERS:,} characters."
-                    )
-                yield number, text
-    except UnicodeDecodeError:
-        raise InferqError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    # Bytes that are not UTF-8 travel on as they are, so that only their own line is refused.
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(text) == MAX_LINE_CHARACTERS:
+                raise InferqError(
+                    f"{path}, line {number}: a line must have fewer than "
+                    f"{MAX_LINE_CHARACTERS:,} characters."
+                )
+            yield number, text
 
 
 def _parse(number: int, text: str, default_model: str | None) -> Line:

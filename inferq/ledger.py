@@ -44,7 +44,7 @@ class Ledger:
                     f"{source}, line {line.number}: the custom_id {line.custom_id!r:.100} "
                     "is on an earlier line too."
                 ) from None
-            self._hash.update(line.text.encode() + b"\n")
+            self._hash.update(line.encode())
             self.total += 1
             if line.model is not None:
                 self.models.add(line.model)

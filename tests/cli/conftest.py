@@ -5,13 +5,11 @@ import pytest
 
 from coordinator.client import Client, WorkerClient
 from coordinator.protocol.work import Outcome, Poll, Report, WorkerState
-from coordinator.server import Coordinator, Settings
 
 
 @pytest.fixture
-def url(tmp_path):
-    with Coordinator(Settings(host="127.0.0.1", port=0, data_dir=tmp_path / "data")) as coordinator:
-        yield coordinator.url
+def url(start_coordinator):
+    return start_coordinator().url
 
 
 @pytest.fixture

@@ -80,6 +80,12 @@ def test_run_keeps_input_order_with_failures_in_place(url, tmp_path, answered):
     assert json.loads(done.stdout)["output_tokens"] == 6
 
 
+def test_bytes_that_are_not_utf8_fail_their_own_line(url, file, answered):
+    file.write_bytes(file.read_bytes().replace(b'"prompt": "a"', b'"prompt": "caf\xe9"'))
+    lines = inferq("run", file, "-o", "-", "--model", "shout", "--url", url).stdout.splitlines()
+    assert [json.loads(line)["response"]["status_code"] for line in lines] == [200, 400, 200]
+
+
 def test_run_resumes_its_batch_until_told_to_start_over(url, client, file, tmp_path):
     command = ("run", file, "-o", tmp_path / "out", "--model", "shout", "--url", url)
     with WorkerClient(url, "idle") as idle, Processes(tmp_path) as processes:

@@ -50,7 +50,6 @@ def test_a_file_as_people_save_it_is_the_clean_file(tmp_path, saved):
     [
         (b"", "has no requests"),
         (b"\n \n", "has no requests"),
-        (FIRST.encode("utf-16"), "not UTF-8"),
         (b"\n" + b"x" * 1000, "line 2: a line must have fewer than 500"),
     ],
 )
