@@ -9,7 +9,9 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import IO, Self
 
 from worker.options import WorkerOptions
@@ -18,11 +20,14 @@ STOP_SECONDS = 20
 
 
 class LocalWorker:
-    def __init__(self, options: WorkerOptions, log: IO[bytes] | None = None) -> None:
+    def __init__(
+        self, options: WorkerOptions, log: IO[bytes] | None = None, preload: Sequence[str] = ()
+    ) -> None:
+        """`preload` names modules to import while it waits, at the price of being listed later."""
         self._options = options
         self._process = subprocess.Popen(
             # -P: a `worker.py` in the user's folder must not stand in for our package.
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-m", __name__, *preload],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -76,6 +81,8 @@ def _exit_with_parent() -> None:
 def _work() -> int:
     from worker.daemon import run_worker
 
+    for module in sys.argv[1:]:
+        import_module(module)
     try:
         url, options, api_key = pickle.load(sys.stdin.buffer)
     except EOFError:

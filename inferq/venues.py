@@ -112,7 +112,8 @@ def private_venue(
             raise InferqError("Another process is running this file with this model.") from None
         if fresh and (folder / "queue").exists():
             shutil.rmtree(folder / "queue")
-        worker = stack.enter_context(LocalWorker(options, stack.enter_context(log_path.open("ab"))))
+        log = stack.enter_context(log_path.open("ab"))
+        worker = stack.enter_context(LocalWorker(options, log, preload=["torch"]))
 
         # Imported only now, side by side with the worker's imports.
         from loguru import logger
