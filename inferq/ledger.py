@@ -72,6 +72,14 @@ class Ledger:
         for line, result in self._database.execute(query):
             yield json.loads(result) if result else _model_not_found(Line(*json.loads(line)))
 
+    def first_failure(self) -> str | None:
+        """The `custom_id` of the first line that failed, and why it did."""
+        for result in self.results():
+            error = result["error"] or result["response"]["body"].get("error")
+            if error:
+                return f"{result['custom_id']!r:.100}: {error['message']}"
+        return None
+
 
 def _model_not_found(line: Line) -> dict[str, Any]:
     error = NotFound(

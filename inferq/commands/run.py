@@ -69,6 +69,8 @@ def run(
                 say("Stopping. Run the same command again to resume.")
                 raise
         write_results(output, ledger.results())
+        if summary.failed:
+            say(f"The first line that failed is {ledger.first_failure()}")
 
     say(f"Wrote {output}: {summary}")
     if json:

@@ -77,6 +77,7 @@ def test_run_keeps_input_order_with_failures_in_place(url, tmp_path, answered):
     assert (text(results[0]), text(results[3])) == ("LAST", "FIRST")
     assert results[1]["response"]["body"]["error"]["code"] == "model_not_found"
     assert "2 of 4 lines completed, 2 failed; 4 prompt tokens, 6 generated tokens" in done.stderr
+    assert "The first line that failed is 'other model': No worker" in done.stderr
     assert json.loads(done.stdout)["output_tokens"] == 6
 
 
