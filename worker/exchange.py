@@ -7,7 +7,6 @@ until the coordinator has acknowledged them.
 import threading
 import time
 from collections.abc import Callable
-from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
 
@@ -23,13 +22,15 @@ from coordinator.protocol.work import (
     Lease,
     Outcome,
     Poll,
+    Progress,
     Report,
     WorkerState,
 )
+from worker.backends.interface import Event
 
 _HEARTBEAT_SECONDS = 1.0
 _RETRY_SECONDS = (0.05, 2.0)
-_OUTCOMES_A_REPORT = 256
+_EVENTS_A_REPORT = 256
 
 Reply = TypeVar("Reply")
 
@@ -50,7 +51,7 @@ class Exchange:
         self._state = state
         self._room = 0
         self._held: set[Lease] = set()
-        self._unsent: dict[Lease, Outcome] = {}
+        self._unsent: list[Event] = []
         self._closed = False
         self._in_touch = True
 
@@ -66,10 +67,10 @@ class Exchange:
             if self._want():
                 self._changed.notify_all()
 
-    def deliver(self, outcomes: list[Outcome]) -> None:
-        if outcomes:
+    def deliver(self, events: list[Event]) -> None:
+        if events:
             with self._changed:
-                self._unsent.update({each.lease: each for each in outcomes})
+                self._unsent += events
                 self._changed.notify_all()
 
     def close(
@@ -139,31 +140,32 @@ class Exchange:
 
     def _report(self) -> bool:
         with self._changed:
-            outcomes = list(islice(self._unsent.values(), _OUTCOMES_A_REPORT))
-        if outcomes:
-            self._send(outcomes)
+            events = self._unsent[:_EVENTS_A_REPORT]
+        if events:
+            self._send(events)
+        with self._changed:
+            del self._unsent[: len(events)]
+            self._changed.notify_all()
         return True
 
-    def _send(self, outcomes: list[Outcome]) -> None:
+    def _send(self, events: list[Event]) -> None:
+        outcomes = [event for event in events if isinstance(event, Outcome)]
+        progress = [event for event in events if isinstance(event, Progress)]
         try:
-            receipt = self._client.report(Report(outcomes=outcomes))
+            receipt = self._client.report(Report(outcomes=outcomes, progress=progress))
         except InvalidRequest as refusal:
-            # Most likely too large. Find the outcome at fault, and let its job fail alone.
-            if len(outcomes) > 1:
-                self._send(outcomes[: len(outcomes) // 2])
-                self._send(outcomes[len(outcomes) // 2 :])
-            elif outcomes[0].error:
+            # Most likely too large. Find the event at fault, and let its job fail alone.
+            if len(events) > 1:
+                self._send(events[: len(events) // 2])
+                self._send(events[len(events) // 2 :])
+            elif outcomes and outcomes[0].error:
                 raise
             else:
                 error = InvalidRequest(f"The reply could not be stored: {refusal.message}")
-                self._send([Outcome.failure(outcomes[0].lease, error)])
+                self._send([Outcome.failure(events[0].lease, error)])
             return
         with self._changed:
-            for outcome in outcomes:
-                self._held.discard(outcome.lease)
-                self._unsent.pop(outcome.lease, None)
-            self._drop(receipt.dropped)
-            self._changed.notify_all()
+            self._drop(receipt.dropped + [outcome.lease for outcome in outcomes])
 
     def _drop(self, leases: list[Lease]) -> None:
         for lease in self._held.intersection(leases):

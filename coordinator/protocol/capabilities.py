@@ -11,3 +11,12 @@ class Capability(StrEnum):
     """The values are stored in queue keys: add new ones, never rename."""
 
     LENGTH_CONTROL = "length_control"
+    PROMPT_FORMS = "prompt_forms"
+    SAMPLING = "sampling"
+    STOP = "stop"
+    LOGPROBS = "logprobs"
+    STREAM = "stream"
+    CHAT = "chat"
+    STRUCTURED = "structured"
+    TOOLS = "tools"
+    INFILL = "infill"

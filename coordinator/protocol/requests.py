@@ -1,64 +1,51 @@
-"""Request bodies. The coordinator checks them on arrival and the worker reads them."""
+"""Checks a job's body. The coordinator does so on arrival, and the worker to read it."""
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ValidationError
 
-from coordinator.protocol.capabilities import Capability
+from coordinator.protocol.chat import ChatRequest
+from coordinator.protocol.completions import CompletionRequest
 from coordinator.protocol.errors import InvalidRequest
 
 COMPLETIONS_URL = "/v1/completions"
-URLS = (COMPLETIONS_URL,)
+CHAT_URL = "/v1/chat/completions"
+EMBEDDINGS_URL = "/v1/embeddings"
+URLS = (COMPLETIONS_URL, CHAT_URL)
+
+Request = CompletionRequest | ChatRequest
 
 
-class GenerationRequest(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-    model: str = Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")
-    prompt: str
-    max_tokens: int = Field(16, ge=1)
-    temperature: float = Field(1.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    n: int = Field(1, ge=1, le=128)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    min_tokens: int = Field(0, ge=0)
-    ignore_eos: bool = False
-    user: str | None = None
-
-    def needs(self) -> dict[Capability, str]:
-        """The capabilities that a worker must have, each with a parameter that asks for it."""
-        asked = [name for name in ("min_tokens", "ignore_eos") if getattr(self, name)]
-        return dict.fromkeys([Capability.LENGTH_CONTROL], asked[0]) if asked else {}
-
-    def shared_prefix(self) -> str:
-        """Text whose sort order puts requests with a common prompt prefix side by side."""
-        return self.prompt
+def check_url(url: str, param: str = "url") -> None:
+    if url == EMBEDDINGS_URL:
+        message = f"{EMBEDDINGS_URL} is out of scope for now: inferq only generates text."
+        raise InvalidRequest(message, param=param, code="unsupported_endpoint")
+    if url not in URLS:
+        raise InvalidRequest(f"'{param}' must be {' or '.join(URLS)}.", param=param)
 
 
-def parse_request(url: str, body: Any) -> GenerationRequest:
+def parse_request(url: str, body: Any) -> Request:
     """Check a job's body, or raise `InvalidRequest` naming the parameter at fault."""
-    if url != COMPLETIONS_URL:
-        raise InvalidRequest(f"'url' must be {COMPLETIONS_URL}.", param="url")
+    check_url(url)
     if not isinstance(body, dict):
         raise InvalidRequest("The request body must be a JSON object.", param="body")
     try:
-        request = GenerationRequest.model_validate({k: v for k, v in body.items() if v is not None})
+        return (ChatRequest if url == CHAT_URL else CompletionRequest).model_validate(body)
     except ValidationError as error:
         raise refusal(error) from None
-    if request.min_tokens > request.max_tokens:
-        raise InvalidRequest("'min_tokens' is above 'max_tokens'.", param="min_tokens")
-    return request
 
 
 def refusal(error: ValidationError) -> InvalidRequest:
     """The first fault that pydantic found, as a 400 that names the parameter."""
     fault = error.errors(include_input=False, include_url=False)[0]
-    param = ".".join(str(part) for part in fault["loc"])[:200] or None
+    # pydantic also lists the member of a union that it tried, and that a key is at fault.
+    path = [str(part) for part in fault["loc"] if not str(part).endswith("]")]
+    param = ".".join(path)[:200] or None
     if fault["type"] == "extra_forbidden":
         message, code = f"The parameter '{param}' is not supported.", "unsupported_parameter"
     elif fault["type"] == "missing":
         message, code = f"The parameter '{param}' is required.", "missing_required_parameter"
     else:
-        message, code = f"Invalid '{param or 'body'}': {fault['msg']}.", "invalid_value"
+        reason = fault["msg"].removeprefix("Value error, ")
+        message, code = f"Invalid '{param or 'body'}': {reason}.", "invalid_value"
     return InvalidRequest(message, param=param, code=code)

@@ -77,14 +77,26 @@ class Outcome(BaseModel):
     status_code: int = 200
     result: dict[str, Any] | None = None
     error: ErrorDetail | None = None
+    chunks: list[dict[str, Any]] | None = None
+    """For a streamed request: the whole stream, so that a caller can always be given its end."""
 
     @classmethod
     def failure(cls, lease: Lease, error: ApiError) -> "Outcome":
         return cls(lease=lease, status_code=error.status, error=error.detail)
 
 
+class Progress(BaseModel):
+    """The next of a streamed request's chunks, in OpenAI's shape. They are numbered from 0."""
+
+    lease: Lease
+    first: int = Field(ge=0)
+    chunks: list[dict[str, Any]]
+
+
 class Report(BaseModel):
     outcomes: list[Outcome] = []
+    progress: list[Progress] = []
+    """In order. One lease may have several, and a repeated report repeats them."""
 
 
 class Receipt(BaseModel):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import insert
 
 from coordinator.protocol.errors import InvalidRequest
-from coordinator.protocol.requests import GenerationRequest, parse_request
+from coordinator.protocol.requests import Request, parse_request
 from coordinator.store.database import Transaction
 from coordinator.store.encoding import encode, printable
 from coordinator.store.queues import QueueKey, add_to_queue
@@ -21,7 +21,7 @@ _PREFIX_CUTS = [int(32 * 1.25**step) for step in range(47)]
 
 
 class Accepted(NamedTuple):
-    request: GenerationRequest
+    request: Request
     body: bytes
 
 

@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from coordinator.protocol.errors import error_from_reply
 from coordinator.protocol.work import Assignment, Lease
 from worker.backends.local import LocalBackend
 from worker.options import WorkerOptions
@@ -17,17 +18,35 @@ def make_backend(model, **options):
 def assignment(**body):
     return Assignment(
         lease=Lease(f"job-{next(_numbers)}", 1),
-        url="/v1/completions",
+        url="/v1/chat/completions" if "messages" in body else "/v1/completions",
         body={"model": "any", "temperature": 0, **body},
         seed=body.get("seed", 0),
         created_at=0,
     )
 
 
-def complete(backend, **body):
+def events_of(backend, **body):
+    """A failure is raised, whether the job is refused or fails later."""
     backend.add(assignment(**body))
-    outcomes = []
+    events = []
     while not backend.idle:
-        outcomes += backend.events()
-    [outcome] = outcomes
+        events += backend.events()
+    if events[-1].error:
+        raise error_from_reply(events[-1].status_code, events[-1].error)
+    return events
+
+
+def complete(backend, **body):
+    [outcome] = events_of(backend, **body)
     return outcome.result
+
+
+def stream(backend, **body):
+    """The chunks, and the reply that is stored beside them."""
+    *progress, outcome = events_of(backend, stream=True, **body)
+    sent = []
+    for each in progress:
+        assert each.first == len(sent)
+        sent += each.chunks
+    assert outcome.chunks[: len(sent)] == sent
+    return outcome.chunks, outcome.result

@@ -1,6 +1,11 @@
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from worker.engine.drawing import draw, draw_with_torch
 from worker.engine.sampler import sample
@@ -15,14 +20,24 @@ def draws(count, **settings):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1.0, 0, 1.0), (0.5, 0, 1.0), (2.0, 3, 1.0), (1.0, 0, 0.7), (1.5, 5, 0.8), (1.0, 99, 0.0)],
+    ("temperature", "top_k", "top_p", "min_p"),
+    [
+        (1.0, 0, 1.0, 0.0),
+        (0.5, 0, 1.0, 0.0),
+        (2.0, 3, 1.0, 0.0),
+        (1.0, 0, 0.7, 0.0),
+        (1.5, 5, 0.8, 0.0),
+        (1.0, 99, 0.0, 0.0),
+        (1.0, 0, 1.0, 0.2),
+        (1.0, 0, 0.8, 0.25),
+        (2.0, 0, 1.0, 1.0),
+    ],
 )
-def test_draws_follow_the_distribution_that_transformers_samples_from(temperature, top_k, top_p):
+def test_draws_follow_the_distribution_that_transformers_uses(temperature, top_k, top_p, min_p):
     scores = TemperatureLogitsWarper(temperature)(None, LOGITS[None])
-    scores = TopKLogitsWarper(top_k or 99)(None, scores)
-    expected = TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0]
-    tokens = draws(20_000, temperature=temperature, top_k=top_k, top_p=top_p)
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, scores))
+    expected = MinPLogitsWarper(min_p)(None, scores).softmax(-1)[0]
+    tokens = draws(20_000, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     seen = tokens.bincount(minlength=len(LOGITS)) / len(tokens)
     assert torch.equal(seen > 0, expected > 0)
     torch.testing.assert_close(seen, expected, atol=0.012, rtol=0)

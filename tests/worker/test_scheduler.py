@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import pytest
 
@@ -15,14 +15,14 @@ from worker.model.step import BLOCK_SIZE
 class Simulation:
     """A slot holds the whole prefix that ends at its token, which is what real KV depends on."""
 
-    def __init__(self, blocks, step_tokens=64, sequences=8):
-        limits = Limits(step_tokens=step_tokens, sequences=sequences)
+    def __init__(self, blocks, step_tokens=64, sequences=8, logit_rows=99):
+        limits = Limits(step_tokens=step_tokens, sequences=sequences, logit_rows=logit_rows)
         self.scheduler = Scheduler(BlockPool(blocks), limits)
         self.slots = {}
         self.computed_tokens = 0
 
-    def add(self, prompt, max_tokens, n=1, urgent=False):
-        sampling = Sampling(max_tokens=max_tokens)
+    def add(self, prompt, max_tokens, n=1, urgent=False, **scoring):
+        sampling = Sampling(max_tokens=max_tokens, **scoring)
         choices = [Sequence(list(prompt), sampling, i, urgent) for i in range(n)]
         choices[0].followers = choices[1:]
         self.scheduler.add(choices[0])
@@ -48,9 +48,16 @@ class Simulation:
                 slot = table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
                 assert self.slots[slot] == owner.tokens[: at + 1]
 
+        assert len(step.logit_rows) <= self.scheduler.limits.logit_rows
+        # A score is filled with what it really depends on: all the tokens before its own.
+        for score, row in zip(plan.scores, step.logit_rows[len(plan.sampled) :], strict=True):
+            score.top = self.slots[step.slots[row]]
+
         advanced = [each for one in plan.sampled for each in [one, *self.scheduler.fork(one)]]
         for sequence in advanced:
             sequence.append((sum(sequence.tokens) + sequence.choice // 2) % 3)
+            if sequence.unscored:
+                sequence.add_score().top = sequence.tokens[:-1]
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
         self._check_holders()
@@ -80,7 +87,9 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(150))
 def test_every_sequence_reads_its_own_prefix_and_ends(seed):
     rng = random.Random(seed)
-    run = Simulation(rng.randint(2, 14), rng.choice([7, 40, 200]), rng.randint(1, 10))
+    run = Simulation(
+        rng.randint(2, 14), rng.choice([7, 40, 200]), rng.randint(1, 10), rng.choice([3, 50])
+    )
     longest = min(run.scheduler.longest_sequence, 130)
     stems = [[rng.randrange(3) for _ in range(longest)] for _ in range(2)]
     wanted = []
@@ -90,14 +99,21 @@ def test_every_sequence_reads_its_own_prefix_and_ends(seed):
             prompt = rng.choice(stems)[: rng.randint(0, longest - 5)]
             prompt += [rng.randrange(3) for _ in range(rng.randint(1, 4))]
             max_tokens = rng.randint(1, min(12, longest - len(prompt)))
-            wanted.append(run.add(prompt, max_tokens, rng.choice([1, 1, 4]), rng.random() < 0.2))
+            n, urgent, width = rng.choice([1, 1, 4]), rng.random() < 0.2, rng.choice([None, 0, 2])
+            scoring = {"top_logprobs": width, "score_prompt": rng.random() < 0.7}
+            wanted.append(run.add(prompt, max_tokens, n, urgent, **scoring))
         elif action < 0.35 and wanted:
             for sequence in wanted.pop(rng.randrange(len(wanted))):
                 run.scheduler.remove(sequence)
         elif run.scheduler.running or run.scheduler.waiting:
             run.step()
     run.drain()
-    assert all(each.generated == each.sampling.max_tokens for group in wanted for each in group)
+    for sequence in chain(*wanted):
+        assert sequence.generated == sequence.sampling.max_tokens
+        assert not sequence.unscored
+        for position, score in enumerate(sequence.scores, sequence.first_scored):
+            assert [*score.top, score.token] == sequence.tokens[: position + 1]
+            assert score.width >= sequence.sampling.top_logprobs
     assert run.scheduler.pool.available == run.scheduler.pool.size
 
 
@@ -125,3 +141,12 @@ def test_an_urgent_sequence_takes_a_seat_from_a_full_engine():
     run.step()
     [urgent] = run.add([9], max_tokens=5, urgent=True)
     assert urgent in run.step()
+
+
+def test_answers_that_share_a_context_score_it_once():
+    run = Simulation(blocks=20, step_tokens=200, logit_rows=200)
+    for answer in range(200, 204):
+        run.add([*range(70), answer, 1, 2], max_tokens=1, top_logprobs=1, score_prompt=True)
+    run.drain()
+    # Each later answer needs the logits of the context's last token too.
+    assert run.computed_tokens == 73 + 3 * 4

@@ -3,7 +3,9 @@
 from typing import Any, Protocol
 
 from coordinator.protocol.capabilities import Capability
-from coordinator.protocol.work import Assignment, Lease, Outcome
+from coordinator.protocol.work import Assignment, Lease, Outcome, Progress
+
+Event = Progress | Outcome
 
 
 class Backend(Protocol):
@@ -29,5 +31,5 @@ class Backend(Protocol):
     def abort(self, lease: Lease) -> None:
         """Forget a job and free its memory. An unknown lease is fine."""
 
-    def events(self) -> list[Outcome]:
+    def events(self) -> list[Event]:
         """Do a short piece of work, and give what came of it."""

@@ -8,11 +8,13 @@ from loguru import logger
 
 from coordinator.protocol.capabilities import Capability
 from coordinator.protocol.work import Assignment, Lease, Outcome
+from worker.backends.interface import Event
 from worker.engine.sequence import Sequence
 from worker.engine.startup import start_engine
 from worker.model.loading import choose_device, choose_dtype, load_model
 from worker.options import WorkerOptions
-from worker.requests.generation import Generation, ServedModel
+from worker.requests.generation import Generation
+from worker.requests.served import ServedModel
 from worker.requests.vocabulary import Vocabulary
 
 
@@ -26,18 +28,21 @@ class LocalBackend:
         device = choose_device()
         dtype = choose_dtype(options.dtype, device)
         loaded = load_model(options.model, dtype, device)
+        fingerprint = loaded.fingerprint()
         self._engine = start_engine(loaded.model, options.kv_cache_bytes)
         longest = self._engine.scheduler.longest_sequence
         if longest < (loaded.context_length or 0):
             logger.warning("The KV pool limits the context to {} tokens (--kv-cache-size)", longest)
-        self._model = ServedModel(
-            Vocabulary(loaded.tokenizer, loaded.eos_tokens),
-            context_length=min(longest, loaded.context_length or longest),
+        context_length = min(longest, loaded.context_length or longest)
+        vocabulary = Vocabulary(
+            loaded.tokenizer, loaded.eos_tokens, loaded.vocabulary_size, context_length
         )
+        self._model = ServedModel(vocabulary, fingerprint)
         self._facts = {
             "device": str(device),
             "dtype": str(dtype).removeprefix("torch."),
-            "context_length": self._model.context_length,
+            "context_length": context_length,
+            "fingerprint": fingerprint,
         }
         self._by_lease: dict[Lease, Generation] = {}
         self._by_sequence: dict[Sequence, Generation] = {}
@@ -59,19 +64,26 @@ class LocalBackend:
 
     def add(self, job: Assignment) -> None:
         generation = self._by_lease[job.lease] = Generation(job, self._model)
-        self._by_sequence.update(dict.fromkeys(generation.sequences, generation))
-        self._engine.add(generation.sequences)
+        self._by_sequence.update(dict.fromkeys(generation.transcripts, generation))
+        for choices in generation.groups:
+            self._engine.add(choices)
 
     def abort(self, lease: Lease) -> None:
         if generation := self._by_lease.pop(lease, None):
-            for sequence in generation.sequences:
+            for sequence in generation.transcripts:
                 del self._by_sequence[sequence]
-                if not sequence.finish_reason:
-                    self._engine.remove(sequence)
+                self._engine.remove(sequence)
 
-    def events(self) -> list[Outcome]:
-        advanced = dict.fromkeys(self._by_sequence[sequence] for sequence in self._engine.step())
-        ended = [generation for generation in advanced if generation.ended]
-        for generation in ended:
-            self.abort(generation.job.lease)
-        return [Outcome(lease=each.job.lease, result=each.reply()) for each in ended]
+    def events(self) -> list[Event]:
+        advanced: dict[Generation, None] = {}
+        for sequence in self._engine.step():
+            generation = self._by_sequence[sequence]
+            advanced[generation] = None
+            generation.advance(sequence)
+            if sequence.finish_reason:
+                self._engine.remove(sequence)
+        events = [event for generation in advanced if (event := generation.event())]
+        for event in events:
+            if isinstance(event, Outcome):
+                self.abort(event.lease)
+        return events

@@ -7,6 +7,7 @@ so any number of sequences can share its first tokens, even while one of them ap
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from worker.engine.score import Score
 from worker.model.step import BLOCK_SIZE
 
 
@@ -15,10 +16,12 @@ class Block:
     number: int
     parent: "Block | None" = field(default=None, repr=False)
     tokens: list[int] = field(default_factory=list)
+    scores: list[Score | None] = field(default_factory=list, repr=False)
+    """Of each token, where the sequence that wrote it had one."""
     holders: int = 0
     full_children: dict[tuple[int, ...], "Block"] = field(default_factory=dict, repr=False)
     newest_child: "Block | None" = field(default=None, repr=False)
-    """The one candidate for a partial match. Lines arrive sorted by prefix, so it is the best."""
+    """The one candidate for a partial match. Lines with a common prefix arrive together."""
 
 
 def blocks_for(tokens: int) -> int:
@@ -61,10 +64,11 @@ class BlockPool:
         # A new object, so that nothing which followed the old content can be reached through it.
         return Block(old.number, parent or self._root, holders=1)
 
-    def write(self, block: Block, tokens: list[int]) -> None:
+    def write(self, block: Block, tokens: list[int], scores: list[Score | None]) -> None:
         """Record that the step being scheduled appends these tokens. They can be matched now."""
         assert block.parent is not None
         block.tokens += tokens
+        block.scores += scores
         block.parent.newest_child = block
         if len(block.tokens) == BLOCK_SIZE:
             block.parent.full_children[tuple(block.tokens)] = block

@@ -39,7 +39,7 @@ def draw_with_torch(logits: Tensor, keys: Tensor) -> Tensor:
     return (logits - torch.log(-torch.log1p(-uniform))).argmax(-1)
 
 
-def draw_from_nucleus(logits: Tensor, keys: Tensor, top_p: Tensor) -> Tensor:
+def draw_from_nucleus(logits: Tensor, probabilities: Tensor, keys: Tensor, top_p: Tensor) -> Tensor:
     """Draw among the likeliest tokens that make up `top_p` [rows], with no sort.
 
     A winner outside the nucleus rules out itself and everything less likely. The same noise then
@@ -47,7 +47,6 @@ def draw_from_nucleus(logits: Tensor, keys: Tensor, top_p: Tensor) -> Tensor:
     """
     tokens = draw(logits, keys)
     rows = torch.arange(len(logits), device=logits.device)
-    probabilities = logits.softmax(-1)
     while True:
         likelier = logits > logits.gather(1, tokens[rows, None])
         mass = (probabilities * likelier).sum(-1)

@@ -1,10 +1,12 @@
 """The loop's body: schedule a step, run it, sample."""
 
 import torch
+from torch import Tensor
 
 from worker.engine.block_pool import BlockPool
 from worker.engine.sampler import sample
 from worker.engine.scheduler import Limits, Scheduler
+from worker.engine.scoring import fill_scores
 from worker.engine.sequence import Sequence
 from worker.model.runner import Runner
 
@@ -29,20 +31,36 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Run one forward pass, and give the sequences that gained a token."""
+        """Run one forward pass, and give the sequences that gained a token or ended."""
         plan = self.scheduler.schedule()
         logits = self._runner.run(plan.close())
-        rows, sequences = [], []
+        if plan.scores:
+            fill_scores(logits[len(plan.sampled) :], plan.scores)
+        advanced, rows = [], {}
         for row, leader in enumerate(plan.sampled):
-            choices = [leader, *self.scheduler.fork(leader)]
-            rows += [row] * len(choices)
-            sequences += choices
-        if not sequences:
-            return []
-        if len(rows) > len(logits):
-            logits = logits[rows]
-        for sequence, token in zip(sequences, sample(logits, sequences), strict=True):
-            sequence.append(token)
+            for sequence in [leader, *self.scheduler.fork(leader)]:
+                advanced.append(sequence)
+                if sequence.sampling.max_tokens:
+                    rows[sequence] = row
+                else:
+                    sequence.finish_reason = "length"
+        if rows:
+            _extend(list(rows), _select(logits, list(rows.values())))
+        for sequence in advanced:
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
-        return sequences
+        return advanced
+
+
+def _extend(sequences: list[Sequence], logits: Tensor) -> None:
+    scored = [row for row, each in enumerate(sequences) if each.sampling.top_logprobs is not None]
+    unchanged = logits[scored]  # A copy, since sampling overwrites the logits.
+    for sequence, token in zip(sequences, sample(logits, sequences), strict=True):
+        sequence.append(token)
+    if scored:
+        fill_scores(unchanged, [sequences[row].add_score() for row in scored])
+
+
+def _select(logits: Tensor, rows: list[int]) -> Tensor:
+    """With no copy in the usual case."""
+    return logits[: len(rows)] if rows == list(range(len(rows))) else logits[rows]

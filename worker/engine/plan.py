@@ -3,6 +3,7 @@
 import numpy as np
 
 from worker.engine.block_pool import Block, BlockPool, blocks_for
+from worker.engine.score import Score
 from worker.engine.sequence import Sequence
 from worker.model.step import BLOCK_SIZE, Indices, Step
 
@@ -21,25 +22,36 @@ def _diverges(sequence: Sequence) -> bool:
 class Plan:
     def __init__(self, pool: BlockPool) -> None:
         self.sampled: list[Sequence] = []
-        """The sequences that get a token, one for each logit row."""
+        """The sequences that get a token. The step's first logit rows are theirs."""
+        self.scores: list[Score] = []
+        """The scores to fill, from the rest of the logit rows."""
         self._pool = pool
         self._tokens: list[int] = []
         self._positions: list[int] = []
         self._slots: list[int] = []
         self._starts = [0]
         self._tables: list[list[int]] = []
-        self._logit_rows: list[int] = []
+        self._sampled_rows: list[int] = []
+        self._scored_rows: list[int] = []
         self._source_by_target: dict[int, int] = {}
         self._copied_blocks: list[Block] = []
 
     def __len__(self) -> int:
         return len(self._tokens)
 
+    @property
+    def logit_rows(self) -> int:
+        return len(self.sampled) + len(self.scores)
+
     def add(self, sequence: Sequence, count: int) -> None:
         """Take the sequence's next `count` tokens. The pool must have `blocks_needed` to give."""
         if _diverges(sequence):
             self._copy_last_block(sequence)
         start, end = sequence.computed, sequence.computed + count
+        # The logits at one position score the token at the next.
+        for position in range(sequence.unscored.start - 1, min(end, len(sequence.tokens) - 1)):
+            self._scored_rows.append(len(self._tokens) + position - start)
+            self.scores.append(sequence.add_score())
         while sequence.computed < end:
             offset = sequence.computed % BLOCK_SIZE
             if offset == 0:
@@ -47,7 +59,8 @@ class Plan:
             block = sequence.blocks[-1]
             stop = min(end, sequence.computed + BLOCK_SIZE - offset)
             tokens = sequence.tokens[sequence.computed : stop]
-            self._pool.write(block, tokens)
+            scores = [sequence.score_at(position) for position in range(sequence.computed, stop)]
+            self._pool.write(block, tokens, scores)
             slot = block.number * BLOCK_SIZE + offset
             self._slots += range(slot, slot + len(tokens))
             self._tokens += tokens
@@ -57,7 +70,7 @@ class Plan:
         self._tables.append([block.number for block in sequence.blocks])
         if end == len(sequence.tokens):
             self.sampled.append(sequence)
-            self._logit_rows.append(len(self._tokens) - 1)
+            self._sampled_rows.append(len(self._tokens) - 1)
 
     def close(self) -> Step:
         # Held until now, so that no sequence of this step overwrites them before the copy.
@@ -73,7 +86,7 @@ class Plan:
             starts=_indices(self._starts),
             block_tables=tables,
             copies=np.array(copies, np.int64).reshape(-1, 2),
-            logit_rows=_indices(self._logit_rows),
+            logit_rows=_indices(self._sampled_rows + self._scored_rows),
         )
 
     def _append_block(self, sequence: Sequence) -> Block:
@@ -85,7 +98,7 @@ class Plan:
         shared = sequence.blocks.pop()
         own = self._append_block(sequence)
         length = sequence.computed % BLOCK_SIZE
-        self._pool.write(own, shared.tokens[:length])
+        self._pool.write(own, shared.tokens[:length], shared.scores[:length])
         self._copied_blocks.append(shared)
         for offset in range(length):
             source = shared.number * BLOCK_SIZE + offset

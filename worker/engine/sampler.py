@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from worker.engine.adjustments import adjust
 from worker.engine.drawing import draw, draw_from_nucleus, noise_key
 from worker.engine.sequence import Sequence
 
@@ -12,9 +13,8 @@ _COLDEST = 1e-6
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     """logits: [sequences, vocabulary] in float32, which this overwrites."""
-    for row, sequence in enumerate(sequences):
-        if sequence.generated < sequence.sampling.min_tokens:
-            logits[row, list(sequence.sampling.stop_tokens)] = -torch.inf
+    for row, sequence in zip(logits, sequences, strict=True):
+        adjust(row, sequence)
     rows = [row for row, each in enumerate(sequences) if each.sampling.temperature >= _COLDEST]
     if len(rows) == len(sequences):
         return _draw(logits, sequences)
@@ -33,10 +33,15 @@ def _draw(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     logits /= logits.new_tensor([[each.temperature] for each in settings])
     _keep_top_k(logits, [each.top_k for each in settings])
     keys = torch.tensor([noise_key(sequence) for sequence in sequences], device=logits.device)
-    if all(each.top_p == 1 for each in settings):
+    probabilities = logits.softmax(-1) if any(each.top_p < 1 for each in settings) else None
+    if any(each.min_p for each in settings):
+        least = logits.new_tensor([[each.min_p] for each in settings]).log()
+        logits.masked_fill_(logits < least, -torch.inf)
+    if probabilities is None:
         return draw(logits, keys).tolist()
+    # As in transformers, the nucleus is measured after `top_k` and before `min_p`.
     top_p = logits.new_tensor([each.top_p for each in settings])
-    return draw_from_nucleus(logits, keys, top_p).tolist()
+    return draw_from_nucleus(logits, probabilities, keys, top_p).tolist()
 
 
 def _keep_top_k(logits: Tensor, top_k: list[int]) -> None:

@@ -14,6 +14,8 @@ class Limits:
     step_tokens: int
     sequences: int
     """How many run at once. The choices of one prompt are admitted together, however many."""
+    logit_rows: int = 256
+    """Each is as long as the vocabulary, so they are most of a scoring step's memory."""
 
 
 class Scheduler:
@@ -44,13 +46,14 @@ class Scheduler:
         if sequence.blocks:
             self.running.remove(sequence)
             self._release(sequence)
-        elif sequence in self.waiting:
+        elif not sequence.finish_reason and sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def fork(self, leader: Sequence) -> list[Sequence]:
         """Start the followers of a sequence whose prompt has just been computed."""
         followers, leader.followers = leader.followers, []
         for follower in followers:
+            follower.tokens, follower.scores = list(leader.tokens), list(leader.scores)
             follower.blocks = list(leader.blocks)
             follower.computed = leader.computed
             self.pool.hold(follower.blocks)
@@ -66,7 +69,7 @@ class Scheduler:
         for sequence in self.running:
             if not self._advance(sequence, plan):
                 return plan
-        while self.waiting and len(plan) < self.limits.step_tokens and self._admit():
+        while self.waiting and self._has_room(plan) and self._admit():
             sequence = self.waiting.popleft()
             self.running.insert(
                 _urgent_count(self.running) if sequence.urgent else len(self.running), sequence
@@ -75,10 +78,15 @@ class Scheduler:
                 break
         return plan
 
+    def _has_room(self, plan: Plan) -> bool:
+        return len(plan) < self.limits.step_tokens and plan.logit_rows < self.limits.logit_rows
+
     def _advance(self, sequence: Sequence, plan: Plan) -> bool:
         """Plan as much of the sequence as the step has room for. Say whether that was all."""
         remaining = len(sequence.tokens) - sequence.computed
         count = min(remaining, self.limits.step_tokens - len(plan))
+        first_row = sequence.unscored.start - 1 - sequence.computed
+        count = min(count, first_row + self.limits.logit_rows - plan.logit_rows)
         if count == 0:
             return False
         while blocks_needed(sequence, count) > self.pool.available:
@@ -92,8 +100,7 @@ class Scheduler:
         sequence = self.waiting[0]
         if not self._has_seats(sequence):
             return False
-        # The last token is always computed, since its logits are needed.
-        sequence.blocks, sequence.computed = self.pool.match(sequence.tokens[:-1])
+        self._take_from_cache(sequence)
         self.pool.hold(sequence.blocks)
         needed = blocks_needed(sequence, len(sequence.tokens) - sequence.computed)
         if self.running and needed + self._headroom(sequence) > self.pool.available:
@@ -102,6 +109,17 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         return True
+
+    def _take_from_cache(self, sequence: Sequence) -> None:
+        blocks, length = self.pool.match(sequence.tokens)
+        for position in range(sequence.unscored.start, length):
+            score = blocks[position // BLOCK_SIZE].scores[position % BLOCK_SIZE]
+            if score is None or score.width < (sequence.sampling.top_logprobs or 0):
+                break
+            sequence.scores.append(score)
+        # The cache holds no logits, so the first position whose logits are needed is computed.
+        sequence.computed = min(length, sequence.unscored.start - 1)
+        sequence.blocks = blocks[: blocks_for(sequence.computed)]
 
     def _has_seats(self, sequence: Sequence) -> bool:
         taken = sum(1 + len(other.followers) for other in self.running)

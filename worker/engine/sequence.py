@@ -1,9 +1,14 @@
 """A sequence of tokens on its way through the engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from worker.engine.block_pool import Block
+from worker.engine.score import Score
 
 FinishReason = Literal["stop", "length"]
 
@@ -16,7 +21,32 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    top_logprobs: int | None = None
+    """Score each generated token, beside this many of the likeliest. `None` scores nothing."""
+    score_prompt: bool = False
+
+
+class ConstraintError(Exception):
+    """A constraint cannot go on. This fails its own sequence and no other."""
+
+
+class Constraint(Protocol):
+    """Restricts one sequence's tokens. It has been told of every token generated so far."""
+
+    def allowed(self) -> NDArray[np.bool_]:
+        """[vocabulary], with at least one true. EOS is among them where the text may end."""
+
+    def accept(self, token: int) -> None: ...
+
+    @property
+    def complete(self) -> bool:
+        """Whether the text is whole and nothing more can follow."""
 
 
 @dataclass(eq=False)
@@ -27,17 +57,22 @@ class Sequence:
     choice: int = 0
     """Tells apart the random draws of sequences that have the same seed."""
     urgent: bool = False
+    constraint: Constraint | None = None
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
+    error: str | None = None
+    """Why the sequence was given up. Its `finish_reason` is then set too."""
     cached_tokens: int | None = None
     """How much of the prompt was found in the cache at first admission."""
+    scores: list[Score] = field(default_factory=list)
+    """Of consecutive tokens, from `first_scored` on."""
 
     blocks: list[Block] = field(default_factory=list)
     computed: int = 0
     """How many leading tokens have their keys and values in `blocks`."""
     followers: list["Sequence"] = field(default_factory=list)
-    """Other choices of the same prompt. They take over this one's blocks after its prefill."""
+    """Other choices of the same prompt. They take over this one's state after its prefill."""
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -46,9 +81,42 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
+    @property
+    def first_scored(self) -> int:
+        return 1 if self.sampling.score_prompt else self.prompt_length
+
+    @property
+    def unscored(self) -> range:
+        """The positions of the tokens that it has, and whose scores it wants and lacks."""
+        if self.sampling.top_logprobs is None:
+            return range(len(self.tokens), len(self.tokens))
+        return range(self.first_scored + len(self.scores), len(self.tokens))
+
+    def score_at(self, position: int) -> Score | None:
+        index = position - self.first_scored
+        return self.scores[index] if 0 <= index < len(self.scores) else None
+
+    def add_score(self) -> Score:
+        """Make the score of the first unscored token, for the caller to have filled."""
+        self.scores.append(Score(self.tokens[self.unscored[0]], self.sampling.top_logprobs or 0))
+        return self.scores[-1]
+
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        if token in self.sampling.stop_tokens:
+        if token in self.sampling.stop_tokens or self._completes_constraint(token):
             self.finish_reason = "stop"
         elif self.generated >= self.sampling.max_tokens:
             self.finish_reason = "length"
+
+    def give_up(self, reason: str) -> None:
+        self.error, self.finish_reason = reason, "length"
+
+    def _completes_constraint(self, token: int) -> bool:
+        if self.constraint is None:
+            return False
+        try:
+            self.constraint.accept(token)
+        except ConstraintError as error:
+            self.give_up(str(error))
+            return False
+        return self.constraint.complete

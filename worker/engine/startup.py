@@ -13,7 +13,7 @@ from worker.model.runner import Runner
 
 _LIMITS = {
     "cpu": Limits(step_tokens=512, sequences=64),
-    "cuda": Limits(step_tokens=4096, sequences=256),
+    "cuda": Limits(step_tokens=4096, sequences=256, logit_rows=1024),
 }
 _LEAST_CPU_POOL_BYTES = 2**30
 _GPU_POOL_SHARE = 0.7

@@ -1,5 +1,6 @@
 """Chooses a device and a dtype, and loads a model and its tokenizer."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,12 +29,31 @@ class LoadedModel:
         return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
 
     @property
+    def vocabulary_size(self) -> int:
+        """The width of the logits, which is often more than the tokenizer has."""
+        return int(self.model.config.get_text_config().vocab_size)
+
+    def fingerprint(self) -> str:
+        """The revision and the dtype. A folder has no revision, so its weights stand for one."""
+        revision = getattr(self.model.config, "_commit_hash", None) or _digest(self.model)
+        return f"{revision[:12]}-{str(self.model.dtype).removeprefix('torch.')}"
+
+    @property
     def eos_tokens(self) -> frozenset[int]:
         """Chat models often name several, and not the same ones in each place."""
         sources: list[Any] = [self.model.generation_config, self.model.config, self.tokenizer]
         named = [getattr(source, "eos_token_id", None) for source in sources]
         lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
         return frozenset(token for ids in lists for token in ids)
+
+
+def _digest(model: PreTrainedModel) -> str:
+    """Of a sample of every tensor: training changes nearly all of the values that it touches."""
+    digest = hashlib.sha256()
+    for weight in model.parameters():
+        sample = weight.flatten()[:: (weight.numel() // 4096) | 1]
+        digest.update(sample.float().cpu().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def choose_device() -> torch.device:

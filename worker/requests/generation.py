@@ -1,83 +1,169 @@
-"""One job on a worker: its sequences, and the reply that they make."""
+"""One job on a worker: its sequences, and the chunks and the reply that they make."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+from coordinator.protocol.chat import ChatRequest
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.requests import parse_request
-from coordinator.protocol.work import Assignment
+from coordinator.protocol.work import Assignment, Outcome, Progress
 from worker.engine.sequence import Sampling, Sequence
-from worker.requests.vocabulary import Vocabulary
-
-
-@dataclass(frozen=True)
-class ServedModel:
-    """What a request is read against."""
-
-    vocabulary: Vocabulary
-    context_length: int
+from worker.requests.chat import ChatRoute
+from worker.requests.completions import CompletionRoute
+from worker.requests.limits import check_token_ids, tokens_allowed
+from worker.requests.route import Route
+from worker.requests.served import ServedModel
+from worker.requests.transcript import Transcript
 
 
 class Generation:
     def __init__(self, job: Assignment, model: ServedModel) -> None:
         """Raises `InvalidRequest` if this model cannot honour the job."""
         self.job = job
-        self._vocabulary = model.vocabulary
+        self._model = model
         self._request = request = parse_request(job.url, job.body)
-        prompt = model.vocabulary.encode(request.prompt)
-        _check_lengths(len(prompt), request.max_tokens, model.context_length)
-        sampling = Sampling(
-            max_tokens=request.max_tokens,
+        self._route: Route = (
+            ChatRoute(request, model, job.lease.job)
+            if isinstance(request, ChatRequest)
+            else CompletionRoute(request, model)
+        )
+        sampling = self._sampling()
+        self.groups = [self._choices(index, sampling) for index in range(len(self._route.prompts))]
+        """The sequences of each prompt."""
+        vocabulary, route = model.vocabulary, self._route
+        silent = vocabulary.special_tokens if request.skip_special_tokens else frozenset()
+        silent -= route.spoken_tokens
+        self.transcripts = {
+            sequence: Transcript(sequence, request, vocabulary, silent, route.starts_text)
+            for group in self.groups
+            for sequence in group
+        }
+        self._unfinished = len(self.transcripts)
+        self._chunks: list[dict[str, Any]] = []
+        self._chunks_sent = 0
+        self._error: str | None = None
+
+    def advance(self, sequence: Sequence) -> None:
+        """Take in a sequence's new tokens. At a stop string, this ends the sequence."""
+        piece = self.transcripts[sequence].advance()
+        self._unfinished -= piece.finish_reason is not None
+        self._error = self._error or sequence.error
+        if self._request.stream and (delta := self._route.delta(sequence, piece)):
+            self._add_chunk([{"index": sequence.choice, **delta}])
+
+    def event(self) -> Progress | Outcome | None:
+        """What there is to tell since the last call. After an outcome the job is over."""
+        if self._error:
+            structure = self._request.structure
+            error = InvalidRequest(self._error, param=structure.param if structure else "tools")
+            return Outcome.failure(self.job.lease, error)
+        if not self._unfinished:
+            return self._outcome()
+        first, self._chunks_sent = self._chunks_sent, len(self._chunks)
+        if first == len(self._chunks):
+            return None
+        return Progress(lease=self.job.lease, first=first, chunks=self._chunks[first:])
+
+    def _sampling(self) -> Sampling:
+        request, route, vocabulary = self._request, self._route, self._model.vocabulary
+        logit_bias = {int(token): bias for token, bias in request.logit_bias.items()}
+        check_token_ids(logit_bias, vocabulary, "logit_bias")
+        check_token_ids(request.stop_token_ids, vocabulary, "stop_token_ids")
+        end_tokens = vocabulary.eos_tokens | route.end_tokens
+        if request.ignore_eos and not route.new_constraint:
+            end_tokens = frozenset()
+        return Sampling(
+            max_tokens=0,
             min_tokens=request.min_tokens,
-            stop_tokens=frozenset() if request.ignore_eos else model.vocabulary.eos_tokens,
+            stop_tokens=end_tokens.union(request.stop_token_ids),
             temperature=request.temperature,
             top_p=request.top_p,
             top_k=request.top_k,
-            seed=job.seed,
+            min_p=request.min_p,
+            seed=self.job.seed,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=request.repetition_penalty,
+            logit_bias=logit_bias,
+            top_logprobs=route.top_logprobs,
+            score_prompt=route.score_prompt,
         )
-        self.sequences = [
-            Sequence(list(prompt), sampling, choice, job.urgent) for choice in range(request.n)
+
+    def _choices(self, index: int, sampling: Sampling) -> list[Sequence]:
+        request, route, vocabulary = self._request, self._route, self._model.vocabulary
+        prompt = route.prompts[index]
+        # A tokenizer may have added tokens for which the model has no embedding.
+        check_token_ids([max(prompt, default=0)], vocabulary, route.prompt_param)
+        most = tokens_allowed(
+            len(prompt), request.token_limit, vocabulary.context_length, route.prompt_param
+        )
+        sampling = replace(sampling, max_tokens=most)
+        if request.ignore_eos and route.new_constraint:
+            # Structured text cannot go on after EOS, so EOS is put off for as long as it can be.
+            sampling = replace(sampling, min_tokens=most)
+        # The choices share one list until the prompt is computed, when each takes a copy.
+        tokens = list(prompt)
+        return [
+            Sequence(
+                tokens,
+                sampling,
+                choice=index * route.candidates + candidate,
+                urgent=self.job.urgent,
+                constraint=route.new_constraint() if route.new_constraint else None,
+            )
+            for candidate in range(route.candidates)
         ]
 
-    @property
-    def ended(self) -> bool:
-        return all(sequence.finish_reason for sequence in self.sequences)
+    def _outcome(self) -> Outcome:
+        kept = [sequence for group in self.groups for sequence in self._best(group)]
+        choices = [
+            {"index": index, **self._route.choice(sequence, self.transcripts[sequence].whole)}
+            for index, sequence in enumerate(kept)
+        ]
+        usage = self._usage()
+        reply = self._envelope(self._route.reply_object, choices) | {"usage": usage}
+        if self._streams_usage:
+            self._add_chunk([], usage)
+        chunks = self._chunks if self._request.stream else None
+        return Outcome(lease=self.job.lease, result=reply, chunks=chunks)
 
-    def reply(self) -> dict[str, Any]:
-        prompt_tokens = self.sequences[0].prompt_length
-        completion_tokens = sum(sequence.generated for sequence in self.sequences)
+    def _best(self, group: list[Sequence]) -> list[Sequence]:
+        if len(group) == self._request.n:
+            return group
+        return sorted(group, key=_mean_logprob, reverse=True)[: self._request.n]
+
+    def _usage(self) -> dict[str, Any]:
+        prompt_tokens = sum(group[0].prompt_length for group in self.groups)
+        cached_tokens = sum(group[0].cached_tokens or 0 for group in self.groups)
+        completion_tokens = sum(sequence.generated for sequence in self.transcripts)
         return {
-            "id": f"cmpl-{self.job.lease.job}",
-            "object": "text_completion",
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        }
+
+    @property
+    def _streams_usage(self) -> bool:
+        options = self._request.stream_options
+        return options is not None and options.include_usage
+
+    def _add_chunk(self, choices: list[dict[str, Any]], usage: Any = None) -> None:
+        chunk = self._envelope(self._route.chunk_object, choices)
+        self._chunks.append(chunk | {"usage": usage} if self._streams_usage else chunk)
+
+    def _envelope(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "id": f"{self._route.id_prefix}-{self.job.lease.job}",
+            "object": kind,
             "created": self.job.created_at,
             "model": self._request.model,
-            "choices": [self._choice(sequence) for sequence in self.sequences],
-            "usage": {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": completion_tokens,
-                "total_tokens": prompt_tokens + completion_tokens,
-                "prompt_tokens_details": {"cached_tokens": self.sequences[0].cached_tokens},
-            },
-        }
-
-    def _choice(self, sequence: Sequence) -> dict[str, Any]:
-        silent = self._vocabulary.special_tokens | sequence.sampling.stop_tokens
-        tokens = [each for each in sequence.tokens[sequence.prompt_length :] if each not in silent]
-        return {
-            "index": sequence.choice,
-            "text": b"".join(map(self._vocabulary.spell, tokens)).decode(errors="replace"),
-            "logprobs": None,
-            "finish_reason": sequence.finish_reason,
+            "seed": self.job.seed,
+            "system_fingerprint": self._model.fingerprint,
+            "choices": choices,
         }
 
 
-def _check_lengths(prompt: int, max_tokens: int, context_length: int) -> None:
-    if prompt == 0:
-        raise InvalidRequest("The prompt has no tokens.", param="prompt", code="invalid_value")
-    if prompt + max_tokens > context_length:
-        raise InvalidRequest(
-            f"The context length is {context_length} tokens, but the request needs "
-            f"{prompt + max_tokens}: {prompt} in the prompt and {max_tokens} to generate.",
-            param="prompt" if prompt >= context_length else "max_tokens",
-            code="context_length_exceeded",
-        )
+def _mean_logprob(sequence: Sequence) -> float:
+    scores = sequence.scores[len(sequence.scores) - sequence.generated :]
+    return sum(score.logprob or 0 for score in scores) / max(1, len(scores))

@@ -1,0 +1,47 @@
+"""Changes to a sequence's logits that come before temperature: penalties, bias and bans."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from worker.engine.sequence import ConstraintError, Sequence
+
+_LARGEST = 1e30
+"""An extreme penalty leaves logits finite, so that only a ban is ever minus infinity."""
+
+
+def adjust(logits: Tensor, sequence: Sequence) -> None:
+    """logits: [vocabulary], changed in place."""
+    sampling = sequence.sampling
+    if sampling.repetition_penalty != 1:
+        # As in transformers, it covers the prompt too.
+        seen = torch.tensor(list(set(sequence.tokens)), device=logits.device)
+        penalty = min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
+        old = logits[seen]
+        logits[seen] = torch.where(old < 0, old * penalty, old / penalty).clamp(-_LARGEST, _LARGEST)
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        counts = Counter(sequence.tokens[sequence.prompt_length :])
+        times = logits.new_tensor(list(counts.values()))
+        logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+    if sampling.logit_bias:
+        logits[list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))
+    too_early = list(sampling.stop_tokens) if sequence.generated < sampling.min_tokens else []
+    if sequence.constraint:
+        _constrain(logits, sequence, too_early)
+    elif too_early:
+        logits[too_early] = -torch.inf
+
+
+def _constrain(logits: Tensor, sequence: Sequence, too_early: list[int]) -> None:
+    assert sequence.constraint
+    try:
+        allowed = sequence.constraint.allowed()
+    except ConstraintError as error:
+        sequence.give_up(str(error))
+        return
+    banned = ~allowed
+    banned[too_early] = True
+    # Where only a stop token may follow, the constraint outranks `min_tokens`.
+    banned = ~allowed if banned.all() else banned
+    logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)

@@ -1,0 +1,28 @@
+"""Refusals that only the model can make."""
+
+from collections.abc import Iterable
+
+from coordinator.protocol.errors import InvalidRequest
+from coordinator.protocol.fields import invalid
+from worker.requests.vocabulary import Vocabulary
+
+
+def check_token_ids(tokens: Iterable[int], vocabulary: Vocabulary, param: str) -> None:
+    for token in tokens:
+        if not 0 <= token < vocabulary.size:
+            raise invalid(param, f"the token id {token} is not from 0 to {vocabulary.size - 1}")
+
+
+def tokens_allowed(prompt: int, wanted: int | None, context_length: int, param: str) -> int:
+    """How many tokens may follow a prompt of this length. Nothing is ever cut to fit."""
+    if prompt == 0:
+        raise invalid(param, "it has no tokens")
+    allowed = max(1, context_length - prompt) if wanted is None else wanted
+    if prompt + allowed > context_length:
+        raise InvalidRequest(
+            f"The context length is {context_length} tokens, but the request needs "
+            f"{prompt + allowed}: {prompt} in the prompt and {allowed} to generate.",
+            param=param if prompt >= context_length else "max_tokens",
+            code="context_length_exceeded",
+        )
+    return allowed
