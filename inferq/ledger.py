@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from coordinator.protocol.errors import InferqError, NotFound
+from inferq.files.formats import Layout
+from inferq.files.rows import failure
 from inferq.inputs import Line
 
 
@@ -29,6 +31,8 @@ class Ledger:
         self._hash = hashlib.sha256()
         self.total = 0
         self.models: set[str] = set()
+        self.layout: Layout | None = None
+        """None for batch lines."""
 
     def close(self) -> None:
         self._database.close()
@@ -46,6 +50,8 @@ class Ledger:
                 ) from None
             self._hash.update(line.encode())
             self.total += 1
+            if line.row and "layout" in line.row:
+                self.layout = line.row["layout"]
             if line.model is not None:
                 self.models.add(line.model)
 
@@ -62,22 +68,24 @@ class Ledger:
         for (line,) in self._database.execute("SELECT line FROM lines ORDER BY number"):
             yield Line(*json.loads(line))
 
-    def results(self) -> Iterator[dict[str, Any]]:
-        """A result for each line, once the batch has ended.
+    def results(self, finished_only: bool = False) -> Iterator[tuple[Line, dict[str, Any]]]:
+        """Each line with its result.
 
-        The batch answers every line that it was given, so a line with no result is one that was
-        held back for want of a worker with its model.
+        A batch that has ended has answered every line that it was given, so a line with no result
+        is one that was held back for want of a worker with its model.
         """
         query = "SELECT line, result FROM lines LEFT JOIN results USING (id) ORDER BY number"
-        for line, result in self._database.execute(query):
-            yield json.loads(result) if result else _model_not_found(Line(*json.loads(line)))
+        for stored, result in self._database.execute(query):
+            if result or not finished_only:
+                line = Line(*json.loads(stored))
+                yield line, json.loads(result) if result else _model_not_found(line)
 
     def first_failure(self) -> str | None:
-        """The `custom_id` of the first line that failed, and why it did."""
-        for result in self.results():
-            error = result["error"] or result["response"]["body"].get("error")
-            if error:
-                return f"{result['custom_id']!r:.100}: {error['message']}"
+        """Which line failed first, and why it did."""
+        for line, result in self.results():
+            if reason := failure(line.row, result):
+                name = f"number {line.number}" if line.row else f"{line.custom_id!r:.100}"
+                return f"{name}: {reason}"
         return None
 
 

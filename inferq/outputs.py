@@ -11,6 +11,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from coordinator.protocol.errors import InferqError
+from inferq.files import delimited
+from inferq.files.formats import DELIMITERS, WORKBOOKS, Format, Layout, named_format
+from inferq.files.rows import Table
+from inferq.ledger import Ledger
+from inferq.terminal import say
 
 STDOUT = Path("-")
 
@@ -30,10 +35,61 @@ def check_writable(path: Path) -> None:
             draft.unlink()
 
 
+def output_format(path: Path, layout: Layout | None) -> Format:
+    """The format that `path` names, or else the input's. `layout` is None for batch lines."""
+    named = named_format(path)
+    if path.suffix.lower() in WORKBOOKS:
+        raise InferqError(f"Cannot write the workbook {path}. Spreadsheets open a .csv file.")
+    if layout is None:
+        if named in (*DELIMITERS, Format.PARQUET):
+            raise InferqError(f"Cannot write {path}: batch lines give JSON lines. Use .jsonl.")
+        return Format.JSONL
+    if named and named != Format.TXT:
+        return named
+    own = Format(layout["format"])
+    return Format.JSONL if own == Format.TXT or (own, path) == (Format.PARQUET, STDOUT) else own
+
+
+def write_ledger(path: Path, ledger: Ledger, finished_only: bool = False) -> None:
+    if (layout := ledger.layout) is None:
+        write_results(path, (result for _, result in ledger.results(finished_only)))
+        return
+    table = Table(lambda: ((x.row, result) for x, result in ledger.results(finished_only) if x.row))
+    format = output_format(path, layout)
+    with _naming(path), _open(path) as file:
+        if format == Format.PARQUET:
+            from inferq.files import parquet
+
+            types = parquet.input_types(layout)
+            known = {new: types[old] for old, new in table.names.items() if old in types}
+            parquet.write(file.buffer, table.columns, known, table)
+        elif format in DELIMITERS:
+            if path != STDOUT and not _is_stream(path):
+                file.write("\ufeff")  # Without it, Excel does not read the file as UTF-8.
+            delimiter = layout["delimiter"] if format == layout["format"] else DELIMITERS[format]
+            delimited.write(file, list(table.columns), table, delimiter)
+        elif format == Format.JSON:
+            file.write("[")
+            for position, row in enumerate(table):
+                file.write((",\n" if position else "\n") + _as_json(row, file))
+            file.write("\n]\n")
+        else:
+            file.writelines(_as_json(row, file) + "\n" for row in table)
+    if table.cut_short:
+        say(f"{table.cut_short:,} of the completions ended at the token limit; see --max-tokens.")
+
+
 def write_results(path: Path, results: Iterable[dict[str, Any]]) -> None:
     with _naming(path), _open(path) as file:
-        for result in results:
-            file.write(json.dumps(result, ensure_ascii=file.isatty()) + "\n")
+        file.writelines(_as_json(result, file) + "\n" for result in results)
+
+
+def _as_json(value: dict[str, Any], file: TextIO) -> str:
+    text = json.dumps(value, ensure_ascii=file.isatty())
+    if "NaN" in text or "Infinity" in text:  # JSON has neither
+        strict = json.loads(text, parse_constant=lambda _: None)
+        return json.dumps(strict, ensure_ascii=file.isatty())
+    return text
 
 
 @contextmanager

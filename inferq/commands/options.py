@@ -18,6 +18,8 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 5000
 DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 
+Command = Callable[..., None]
+
 
 def option(name: str, *aliases: str, help: str, **settings: Any) -> Any:
     """Declare an option that also reads INFERQ_<OPTION>."""
@@ -31,8 +33,8 @@ def option(name: str, *aliases: str, help: str, **settings: Any) -> Any:
 
 Url = Annotated[str, option("--url", metavar="URL", help="The coordinator's address.")]
 Json = Annotated[bool, option("--json", help="Print JSON, for scripts.")]
-InputFile = Annotated[
-    Path, typer.Argument(metavar="FILE", help="OpenAI batch lines.", readable=False)
+Output = Annotated[
+    Path, option("--output", "-o", readable=False, help="The result file; - is stdout.")
 ]
 DataDir = Annotated[
     Path | None,
@@ -87,27 +89,33 @@ def _worker_flags(
             help="Memory for the KV pool, such as 512MB.",
         ),
     ] = None,
-) -> None:
+) -> WorkerOptions | None:
     """A parameter for each field of `WorkerOptions`, under the same name."""
+    if not model:
+        return None
+    return WorkerOptions(model=model, dtype=dtype, threads=threads, kv_cache_bytes=kv_cache_bytes)
 
 
-def with_worker_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the worker's flags in place of its `options: WorkerOptions | None`.
+def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
+    """Give a command the parameters of `build` in place of `name`, which gets what it returns."""
+    flags = inspect.signature(build).parameters
 
-    The command gets None when no model is named.
-    """
-    flags = inspect.signature(_worker_flags).parameters
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            built = build(**{flag: arguments.pop(flag) for flag in flags})
+            command(**{name: built}, **arguments)
 
-    @functools.wraps(command)
-    def with_flags(**arguments: Any) -> None:
-        values = {name: arguments.pop(name) for name in flags}
-        command(options=WorkerOptions(**values) if values["model"] else None, **arguments)
+        parameters = [
+            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            for own in inspect.signature(command).parameters.values()
+            for parameter in (flags.values() if own.name == name else [own])
+        ]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
+        return wrapper
 
-    parameters = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, own in inspect.signature(command).parameters.items()
-        for parameter in (flags.values() if name == "options" else [own])
-    ]
-    with_flags.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_flags.__annotations__ = {p.name: p.annotation for p in parameters}
-    return with_flags
+    return decorate
+
+
+with_worker_options = with_flags("options", _worker_flags)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from datetime import datetime
 from itertools import islice
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from inferq.commands.options import DEFAULT_URL, InputFile, Json, Url, connect, option
+from inferq.commands.inputs import OpenInput, with_input_options
+from inferq.commands.options import DEFAULT_URL, Json, Output, Url, connect, option
 
 if TYPE_CHECKING:
     from coordinator.client import Client
@@ -18,8 +20,9 @@ if TYPE_CHECKING:
 Id = Annotated[str, typer.Argument(metavar="ID", help="A batch or a job.")]
 
 
+@with_input_options
 def submit(
-    file: InputFile,
+    open_input: OpenInput,
     model: Annotated[
         str | None, option("--model", metavar="M", help="The model for lines that name none.")
     ] = None,
@@ -27,13 +30,13 @@ def submit(
     json: Json = False,
 ) -> None:
     """Queue a file of requests as a batch, and print its id."""
-    from inferq.batches import create_batch, wait_until_accepted
-    from inferq.inputs import read_lines
+    from inferq.batches import wait_until_accepted
+    from inferq.submissions import submit_lines
     from inferq.terminal import print_json, printable
 
+    file, lines = open_input(model)
     with connect(url) as client:
-        batch = create_batch(client, file, read_lines(file, model))
-        batch = wait_until_accepted(client, file, batch)
+        batch = wait_until_accepted(client, file, submit_lines(client, file, lines))
     if json:
         print_json(batch.model_dump())
     else:
@@ -62,18 +65,18 @@ def status(
 
 def results(
     id: Id,
-    output: Annotated[
-        Path, option("--output", "-o", readable=False, help="The result file; - is stdout.")
-    ] = Path("-"),
+    output: Output = Path("-"),
     wait: Annotated[bool, option("--wait", help="Wait for the end first.")] = False,
     url: Url = DEFAULT_URL,
-    json: Annotated[bool, option("--json", help="Results are JSON with or without this.")] = False,
+    json: Annotated[bool, option("--json", help="Give result lines, even for rows.")] = False,
 ) -> None:
-    """Print a batch's result lines so far, or a job's reply."""
+    """Print a batch's results so far, or a job's reply."""
     from coordinator.protocol.errors import InferqError
     from coordinator.protocol.records import Job
     from inferq.batches import POLL_SECONDS
-    from inferq.outputs import check_writable, write_results
+    from inferq.ledger import Ledger
+    from inferq.outputs import check_writable, output_format, write_ledger, write_results
+    from inferq.submissions import has_rows, submitted_lines
     from inferq.terminal import say
 
     check_writable(output)
@@ -91,7 +94,14 @@ def results(
             record = client.batch(id)
         if record.status == "failed":
             raise InferqError(f"The batch failed before any work; `inferq status {id}` says why.")
-        write_results(output, client.results(id))
+        if has_rows(record) and not json:
+            with closing(Ledger()) as ledger:
+                ledger.add_lines(Path(id), submitted_lines(client, record))
+                ledger.add_results(client.results(id))
+                write_ledger(output, ledger, finished_only=True)
+        else:
+            output_format(output, None)
+            write_results(output, client.results(id))
         if not record.ended:
             say(f"These are the results so far: the batch's status is {record.status}.")
 

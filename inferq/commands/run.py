@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
+from inferq.commands.inputs import OpenInput, with_input_options
 from inferq.commands.options import (
     DataDir,
-    InputFile,
     Json,
+    Output,
     connect,
     default_data_dir,
     option,
@@ -19,13 +20,13 @@ from inferq.commands.options import (
 from worker.options import WorkerOptions
 
 
+@with_input_options
 @with_worker_options
 def run(
-    file: InputFile,
-    output: Annotated[
-        Path, option("--output", "-o", readable=False, help="The result file; - is stdout.")
-    ],
+    *,
+    output: Output = Path("-"),
     options: WorkerOptions | None,
+    open_input: OpenInput,
     url: Annotated[
         str | None, option("--url", metavar="URL", help="Use this coordinator and its workers.")
     ] = None,
@@ -35,19 +36,20 @@ def run(
 ) -> None:
     """Run a file of requests to the end. A rerun resumes."""
     from coordinator.protocol.errors import InferqError
-    from inferq.inputs import read_lines
     from inferq.ledger import Ledger
-    from inferq.outputs import check_writable, write_results
+    from inferq.outputs import check_writable, output_format, write_ledger
     from inferq.runs import run_batch, run_key
     from inferq.terminal import print_json, say
     from inferq.venues import SharedVenue, Venue, private_venue, require_overlap
 
     check_writable(output)
-    if output.is_file() and output.samefile(file):
+    file, lines = open_input(options.model if options else None)
+    if output.is_file() and file.exists() and output.samefile(file):
         raise InferqError(f"The results would overwrite the input, {file}. Choose another -o.")
 
     with closing(Ledger()) as ledger:
-        ledger.add_lines(file, read_lines(file, options.model if options else None))
+        ledger.add_lines(file, lines)
+        output_format(output, ledger.layout)  # A refusal should come before the work.
         with ExitStack() as stack:
             venue: Venue
             key = run_key(ledger, options)
@@ -68,7 +70,7 @@ def run(
             except (KeyboardInterrupt, SystemExit):
                 say("Stopping. Run the same command again to resume.")
                 raise
-        write_results(output, ledger.results())
+        write_ledger(output, ledger)
         if summary.failed:
             say(f"The first line that failed is {ledger.first_failure()}")
 

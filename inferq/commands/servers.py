@@ -62,6 +62,7 @@ def serve(
             data_dir=data_dir or default_data_dir(),
             database_url=database_url,
             lease_seconds=lease_seconds,
+            expected_models=(options.model,) if options else (),
         )
         coordinator = stack.enter_context(Coordinator(settings))
         say(f"Serving on {coordinator.url}")

@@ -4,7 +4,16 @@ from contextlib import contextmanager
 import pytest
 
 from coordinator.client import Client, WorkerClient
+from coordinator.protocol.capabilities import Capability
 from coordinator.protocol.work import Outcome, Poll, Report, WorkerState
+from inferq.files.reading import read_records
+from inferq.files.recipe import Recipe
+from inferq.inputs import to_lines
+
+
+def read_lines(path, model="m", *, format=None, encoding="utf-8", defaults=(), **options):
+    recipe = Recipe({"model": model, **dict(defaults)}, **options)
+    return list(to_lines(path, read_records(path, format, encoding), recipe))
 
 
 @pytest.fixture
@@ -21,14 +30,24 @@ def client(url):
 @contextmanager
 def shouting_worker(url):
     """Serves the model "shout" with each prompt in capitals, last job first. Yields the prompts."""
-    state = WorkerState(status="ready", models=["shout"], details={"dtype": "float32"})
+    state = WorkerState(
+        status="ready",
+        models=["shout"],
+        details={"dtype": "float32"},
+        capabilities=list(Capability),
+    )
     prompts, stop = [], threading.Event()
 
     def answer(job):
-        prompts.append(job.body["prompt"])
-        choice = {"index": 0, "text": job.body["prompt"].upper(), "finish_reason": "length"}
+        prompt = job.body.get("prompt") or "|".join(m["content"] for m in job.body["messages"])
+        prompts.append(prompt)
+        text = prompt.upper()
+        said = {"text": text} if "prompt" in job.body else {"message": {"content": text}}
+        choices = [
+            {"index": i, "finish_reason": "length", **said} for i in range(job.body.get("n", 1))
+        ]
         usage = {"prompt_tokens": 2, "completion_tokens": 3, "total_tokens": 5}
-        return Outcome(lease=job.lease, result={"choices": [choice], "usage": usage})
+        return Outcome(lease=job.lease, result={"choices": choices, "usage": usage})
 
     def work():
         while not stop.is_set():

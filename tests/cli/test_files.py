@@ -8,11 +8,13 @@ from contextlib import closing
 
 import pytest
 
-from inferq import InferqError, inputs
-from inferq.inputs import Line, read_lines
+from inferq import InferqError
+from inferq.files import reading
+from inferq.inputs import Line
 from inferq.ledger import Ledger
-from inferq.outputs import check_writable, write_results
+from inferq.outputs import check_writable, write_ledger, write_results
 from inferq.runs import run_key
+from tests.cli.conftest import read_lines
 from tests.processes import batch_line, write_lines
 from tests.processes import read_lines as read_json_lines
 from worker.options import WorkerOptions
@@ -54,7 +56,7 @@ def test_a_file_as_people_save_it_is_the_clean_file(tmp_path, saved):
     ],
 )
 def test_an_unreadable_file_names_the_cause(tmp_path, monkeypatch, content, message):
-    monkeypatch.setattr(inputs, "MAX_LINE_CHARACTERS", 500)
+    monkeypatch.setattr(reading, "MAX_LINE_CHARACTERS", 500)
     (tmp_path / "in").write_bytes(content)
     with pytest.raises(InferqError, match=message):
         list(read_lines(tmp_path / "in", None))
@@ -83,7 +85,7 @@ def test_results_are_put_in_order_without_being_held_in_memory(tmp_path):
     with closing(Ledger()) as ledger:
         ledger.add_lines(tmp_path, (Line(i + 1, text, str(i)) for i in range(count)))
         ledger.add_results({"custom_id": str(i), "text": text} for i in reversed(range(count)))
-        write_results(tmp_path / "out", ledger.results())
+        write_ledger(tmp_path / "out", ledger)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     written = read_json_lines(tmp_path / "out")

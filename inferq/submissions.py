@@ -1,0 +1,45 @@
+"""Rows that were submitted travel in their batch's input file, so any machine can fetch them."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from urllib.parse import quote
+
+from coordinator.client import Client
+from coordinator.protocol.records import Batch
+from inferq.batches import create_batch
+from inferq.inputs import Line
+
+ROW_FIELD = "inferq_row"
+"""In a line, beside `body`; and in the metadata of a batch whose lines have it."""
+
+
+def submit_lines(client: Client, source: Path, lines: Iterator[Line]) -> Batch:
+    first = next(lines)
+    metadata = {ROW_FIELD: "1"} if first.row else None
+    return create_batch(client, source, map(_with_row, chain([first], lines)), metadata)
+
+
+def has_rows(batch: Batch) -> bool:
+    return ROW_FIELD in (batch.metadata or {})
+
+
+def submitted_lines(client: Client, batch: Batch) -> Iterable[Line]:
+    path = f"/v1/files/{quote(batch.input_file_id, safe='')}/content"
+    with tempfile.TemporaryFile() as file:
+        with client._open("GET", path) as response:
+            file.writelines(response.iter_bytes())
+        file.seek(0)
+        for number, text in enumerate(file, 1):
+            if text.strip():
+                envelope = json.loads(text)
+                yield Line(number, "", envelope["custom_id"], row=envelope[ROW_FIELD])
+
+
+def _with_row(line: Line) -> Line:
+    if line.row is None:
+        return line
+    envelope = json.loads(line.text) | {ROW_FIELD: line.row}
+    return line._replace(text=json.dumps(envelope, ensure_ascii=False))
