@@ -34,6 +34,8 @@ class Settings:
     database_url: str | None = None
     """By default, a SQLite file in `data_dir`."""
     lease_seconds: float = 30
+    expected_models: tuple[str, ...] = ()
+    """Models whose workers are on their way: they are listed, and callers wait for them."""
 
     def __post_init__(self) -> None:
         if not self.host:  # To a socket, this would mean every interface.
@@ -61,7 +63,11 @@ class Coordinator:
             self.url = _url_of(listener)
 
             database_url = settings.database_url or sqlite_url(settings.data_dir)
-            store = Store.open(database_url, lease_seconds=settings.lease_seconds)
+            store = Store.open(
+                database_url,
+                lease_seconds=settings.lease_seconds,
+                expected_models=settings.expected_models,
+            )
             stack.callback(store.close)
             wakeups = Wakeups()
             store.subscribe(wakeups.deliver)

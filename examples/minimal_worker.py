@@ -23,9 +23,8 @@ def complete(model: Any, tokenizer: Any, request: dict[str, Any]) -> dict[str, A
     if options["do_sample"]:
         options["temperature"] = float(request["temperature"])
         options["top_p"] = request["top_p"]
-        options["top_k"] = max(request.get("top_k") or 0, 0)
-    if request.get("seed") is not None:
-        torch.manual_seed(request["seed"])
+        options["top_k"] = max(request["top_k"], 0)
+    torch.manual_seed(request["seed"])
     ends = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
     inputs = torch.tensor([prompt] * request["n"])
     rows = model.generate(
@@ -48,6 +47,7 @@ def complete(model: Any, tokenizer: Any, request: dict[str, Any]) -> dict[str, A
         "prompt_tokens": len(prompt),
         "completion_tokens": generated,
         "total_tokens": len(prompt) + generated,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
     return {"choices": choices, "usage": usage}
 

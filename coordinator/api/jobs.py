@@ -9,10 +9,11 @@ from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
 from coordinator.api.parsing import Body, PageQuery, Query, read, read_object, read_query
-from coordinator.api.replies import DO_NOT_RETRY, json_reply, stopping
+from coordinator.api.replies import job_reply, stopping
 from coordinator.api.services import Injected
+from coordinator.api.streams import StreamedCall
 from coordinator.protocol.records import Job, JobStatus, Page
-from coordinator.protocol.requests import URLS
+from coordinator.protocol.requests import EMBEDDINGS_URL, URLS, check_url
 from coordinator.protocol.work import MAX_POLL_SECONDS
 
 router = APIRouter()
@@ -64,8 +65,12 @@ def cancel_job(job_id: str, services: Injected) -> Job:
 
 def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]]:
     async def call(request: Request, services: Injected) -> Response:
+        check_url(url)
+        body = await read_object(request)
+        if body.get("stream") is True:
+            return StreamedCall(services, url, body)
         jobs = services.store.jobs
-        job = await run_in_threadpool(jobs.submit, url, await read_object(request), waiting=True)
+        job = await run_in_threadpool(jobs.submit, url, body, waiting=True)
         reply = None
         try:
             with services.wakeups.for_job(job.id, request.receive) as waiter:
@@ -75,11 +80,10 @@ def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]
         finally:
             if reply is None:
                 await run_in_threadpool(jobs.cancel, job.id)
-        headers = None if reply.status_code == 200 else DO_NOT_RETRY
-        return json_reply(reply.body, reply.status_code, headers)
+        return job_reply(reply)
 
     return call
 
 
-for _url in URLS:
+for _url in (*URLS, EMBEDDINGS_URL):
     router.post(_url)(_waiting_call(_url))

@@ -13,9 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from coordinator.protocol.errors import ApiError, InvalidRequest, Unavailable
+from coordinator.store import Reply
 
 # The OpenAI SDK would repeat a 409, to no use, or a 5xx, and so run or create something twice.
-DO_NOT_RETRY = {"x-should-retry": "false"}
+_DO_NOT_RETRY = {"x-should-retry": "false"}
 
 
 def json_reply(
@@ -23,6 +24,15 @@ def json_reply(
 ) -> Response:
     """A reply of JSON that is already encoded."""
     return Response(content, status, headers, media_type="application/json")
+
+
+def job_reply(reply: Reply) -> Response:
+    headers = None if reply.status_code == 200 else _DO_NOT_RETRY
+    return json_reply(reply.body, reply.status_code, headers)
+
+
+def error_body(error: ApiError) -> bytes:
+    return orjson.dumps({"error": error.detail.model_dump()})
 
 
 def stopping() -> Unavailable:
@@ -50,8 +60,8 @@ def shape_replies(app: FastAPI) -> None:
 
 
 def _error_reply(error: ApiError) -> Response:
-    content = orjson.dumps({"error": error.detail.model_dump()})
-    return json_reply(content, error.status, {} if isinstance(error, Unavailable) else DO_NOT_RETRY)
+    headers = None if isinstance(error, Unavailable) else _DO_NOT_RETRY
+    return json_reply(error_body(error), error.status, headers)
 
 
 class _Envelope:

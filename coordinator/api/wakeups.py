@@ -1,6 +1,7 @@
 """Wakes long polls and waiting callers when the store has news for them.
 
-A wake-up carries no data: whoever is woken asks the store again, so a spurious one is harmless.
+Whoever is woken asks the store again, so a spurious wake-up is harmless. The only data that news
+carries is streamed chunks, which are numbered, and which the store has too in the end.
 `Wakeups.deliver` is the only way in, for any source of news. A waiter is registered before its
 first question to the store, or news between the answer and the wait would be missed.
 """
@@ -14,64 +15,25 @@ from typing import Generic, TypeVar
 
 from starlette.types import Receive
 
+from coordinator.api.waiters import Follower, Waiter
 from coordinator.protocol.work import Poll
 from coordinator.store import News
 
 _Key = TypeVar("_Key", bound=Hashable)
+_Waiter = TypeVar("_Waiter", bound=Waiter)
 
 
-class Waiter:
-    """One request, whose body has been read, asleep on the event loop."""
-
-    def __init__(self, receive: Receive) -> None:
-        self.dismissed = False
-        self.woken_for: str | None = None
-        """The model whose new job this waiter was picked for, until it goes to claim it."""
-        self._receive = receive
-        self._news = asyncio.Event()
-        self._hangup: asyncio.Task[None] | None = None
-
-    def wake(self) -> None:
-        self._news.set()
-
-    def dismiss(self) -> None:
-        self.dismissed = True
-        self.wake()
-
-    async def wait(self, deadline: float | None = None) -> bool:
-        """True on news. False at the deadline (in loop time), on dismissal or on a hang-up."""
-        if self._hangup is None:
-            self._hangup = asyncio.create_task(self._dismiss_on_hangup())
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await self._news.wait()
-        if self.dismissed or not self._news.is_set():
-            return False
-        self._news.clear()
-        self.woken_for = None
-        return True
-
-    def close(self) -> None:
-        if self._hangup is not None:
-            self._hangup.cancel()
-
-    async def _dismiss_on_hangup(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self.dismiss()
-
-
-class _Lines(Generic[_Key]):
+class _Lines(Generic[_Key, _Waiter]):
     """Waiters by key, each line in order of arrival."""
 
     def __init__(self) -> None:
-        self.by_key: dict[_Key, dict[Waiter, None]] = {}
+        self.by_key: dict[_Key, dict[_Waiter, None]] = {}
 
-    def __getitem__(self, key: _Key) -> Iterator[Waiter]:
+    def __getitem__(self, key: _Key) -> Iterator[_Waiter]:
         return iter(self.by_key.get(key, ()))
 
     @contextmanager
-    def join(self, key: _Key, waiter: Waiter) -> Iterator[None]:
+    def join(self, key: _Key, waiter: _Waiter) -> Iterator[None]:
         line = self.by_key.setdefault(key, {})
         line[waiter] = None
         try:
@@ -88,12 +50,13 @@ class Wakeups:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
-        self._by_job = _Lines[str]()
-        self._by_worker = _Lines[str]()
-        self._idle = _Lines[tuple[str, frozenset[str]]]()
+        self._by_job = _Lines[str, Waiter]()
+        self._followers = _Lines[str, Follower]()
+        self._by_worker = _Lines[str, Waiter]()
+        self._idle = _Lines[tuple[str, frozenset[str]], Waiter]()
 
     def deliver(self, news: News) -> None:
-        if self._loop is not None and (news.ended_jobs or news.workers or news.new_jobs):
+        if self._loop is not None:
             with suppress(RuntimeError):  # The loop has closed, so nobody waits.
                 self._loop.call_soon_threadsafe(self._wake, news)
 
@@ -107,8 +70,14 @@ class Wakeups:
     @contextmanager
     def for_job(self, job_id: str, receive: Receive) -> Iterator[Waiter]:
         """A waiter that is woken when the job ends."""
-        with self._waiter(receive) as waiter, self._by_job.join(job_id, waiter):
+        with self._attend(Waiter(receive)) as waiter, self._by_job.join(job_id, waiter):
             yield waiter
+
+    @contextmanager
+    def for_stream(self, job_id: str, receive: Receive) -> Iterator[Follower]:
+        """A waiter that is woken when the job has chunks, ends or goes back to its queue."""
+        with self._attend(Follower(receive)) as follower, self._followers.join(job_id, follower):
+            yield follower
 
     @contextmanager
     def for_poll(self, worker_id: str, poll: Poll, receive: Receive) -> Iterator[Waiter]:
@@ -116,7 +85,7 @@ class Wakeups:
         # An earlier poll tells of a state that is past, and must not reach the store again.
         for earlier in self._by_worker[worker_id]:
             earlier.dismiss()
-        with self._waiter(receive) as waiter, ExitStack() as lines:
+        with self._attend(Waiter(receive)) as waiter, ExitStack() as lines:
             lines.enter_context(self._by_worker.join(worker_id, waiter))
             if poll.want and poll.state.status == "ready":
                 capabilities = frozenset(poll.state.capabilities)
@@ -125,9 +94,8 @@ class Wakeups:
             yield waiter
 
     @contextmanager
-    def _waiter(self, receive: Receive) -> Iterator[Waiter]:
+    def _attend(self, waiter: _Waiter) -> Iterator[_Waiter]:
         self._loop = asyncio.get_running_loop()
-        waiter = Waiter(receive)
         if self._closed:
             waiter.dismiss()
         try:
@@ -138,7 +106,14 @@ class Wakeups:
                 self._offer(Counter([waiter.woken_for]))
 
     def _wake(self, news: News) -> None:
-        for lines, keys in ((self._by_job, news.ended_jobs), (self._by_worker, news.workers)):
+        for chunks in news.progress:
+            for follower in self._followers[chunks.lease.job]:
+                follower.collect(chunks)
+        for lines, keys in (
+            (self._by_job, news.ended_jobs),
+            (self._followers, news.ended_jobs | news.returned_jobs),
+            (self._by_worker, news.workers),
+        ):
             for key in keys:
                 for waiter in lines[key]:
                     waiter.wake()
@@ -153,7 +128,7 @@ class Wakeups:
                 waiter.wake()
 
     def _dismiss_all(self) -> None:
-        for lines in (self._by_job, self._by_worker):
+        for lines in (self._by_job, self._followers, self._by_worker):
             for line in lines.by_key.values():
                 for waiter in line:
                     waiter.dismiss()

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from coordinator.protocol.records import LineError
+from coordinator.protocol.requests import EMBEDDINGS_URL, URLS
 from coordinator.store import Store
 from coordinator.store.ingest import Chunk, Cursor, Line
 
@@ -90,12 +91,13 @@ def _parse_line(number: int, text: str, endpoint: str) -> Line | LineError:
         return _error(number, "invalid_custom_id", message, "custom_id")
     if envelope.get("method", "POST") != "POST":
         return _error(number, "invalid_method", "'method' must be POST.", "method")
-    if envelope.get("url", endpoint) != endpoint:
-        message = f"'url' must be the batch's endpoint, {endpoint}."
-        return _error(number, "mismatched_url", message, "url")
+    url = envelope.get("url", endpoint)
+    # An embeddings line is well formed. It is refused later and alone, like a bad body.
+    if url not in (*URLS, EMBEDDINGS_URL):
+        return _error(number, "invalid_url", f"'url' must be {' or '.join(URLS)}.", "url")
     if not isinstance(body, dict):
         return _error(number, "invalid_body", "'body' must be a JSON object.", "body")
-    return Line(number, encoded_id, body)
+    return Line(number, encoded_id, url, body)
 
 
 def _error(line: int, code: str, message: str, param: str | None = None) -> LineError:

@@ -15,7 +15,7 @@ from coordinator.protocol.records import (
     Page,
     RequestCounts,
 )
-from coordinator.protocol.requests import URLS
+from coordinator.protocol.requests import check_url
 from coordinator.store.database import Database
 from coordinator.store.encoding import encode
 from coordinator.store.files import READY_FILES
@@ -41,8 +41,7 @@ class Batches:
         metadata: dict[str, str] | None = None,
         priority: int = 0,
     ) -> Batch:
-        if endpoint not in URLS:
-            raise InvalidRequest(f"'endpoint' must be {' or '.join(URLS)}.", param="endpoint")
+        check_url(endpoint, "endpoint")
         seconds = _window_seconds(completion_window)
         check_priority(priority)
         with self._database.write() as tx:

@@ -69,9 +69,12 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             tx = Transaction(connection, self.clock())
             yield tx
-        if tx.news:
+        self.announce(tx.news)
+
+    def announce(self, news: News) -> None:
+        if news:
             for listener in self.listeners:
-                listener(tx.news)
+                listener(news)
 
 
 def _reason(error: Exception) -> str:

@@ -10,7 +10,8 @@ from coordinator.store.database import Transaction
 from coordinator.store.files import publish_results
 from coordinator.store.queues import adjust_waiting
 from coordinator.store.results import Ending, result_line
-from coordinator.store.tables import Record, batches, jobs, results
+from coordinator.store.streams import page_rows
+from coordinator.store.tables import Record, batches, jobs, results, stream_pages
 
 # What `end_jobs` must know of a job.
 JOBS_TO_END = select(
@@ -51,9 +52,13 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
     adjust_waiting(tx, dequeued)
 
     rows = []
+    pages: list[dict[str, Any]] = []
     for job, ending in by_batch.pop(None, []):
         tx.news.ended_jobs.add(job.id)
         rows.append(_result_row(job, ending, None))
+        pages += page_rows(job.id, ending.chunks)
+    if pages:
+        tx.connection.execute(insert(stream_pages), pages)
     for batch_id, lines in sorted(by_batch.items()):
         batch = _count_lines(tx, batch_id, lines)
         # Numbers are given under the batch row's lock, so they commit in order and without gaps.

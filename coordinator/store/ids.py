@@ -22,6 +22,10 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(6)}"
 
 
+def new_job_id() -> str:
+    return new_id("job_")
+
+
 def line_job_id(batch_id: str, line: int) -> str:
     """Ids in file order, so that ingesting a batch appends to every index on them."""
     return f"job_{batch_id.removeprefix('batch_')}{line:08x}"

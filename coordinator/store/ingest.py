@@ -42,6 +42,7 @@ class Line:
 
     number: int
     custom_id: bytes
+    url: str
     body: dict[str, Any]
 
 
@@ -124,7 +125,7 @@ class Ingest:
 
 
 def _check(cursor: Cursor, line: Line) -> _Checked:
-    batch_id, url = cursor.batch_id, cursor.endpoint
+    batch_id, url = cursor.batch_id, line.url
     job_id = line_job_id(batch_id, line.number)
     try:
         request, body = accept(url, line.body)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import insert
 
 from coordinator.protocol.errors import InvalidRequest
+from coordinator.protocol.fields import invalid
 from coordinator.protocol.requests import Request, parse_request
 from coordinator.store.database import Transaction
 from coordinator.store.encoding import encode, printable
@@ -38,7 +39,7 @@ class NewJob:
     custom_id: bytes | None = None
 
 
-def accept(url: str, body: Any) -> Accepted:
+def accept(url: str, body: Any, *, waiting: bool = False) -> Accepted:
     """Check a job's body and encode it, or raise `InvalidRequest` naming the parameter."""
     try:
         encoded = encode(body, "body")
@@ -46,7 +47,10 @@ def accept(url: str, body: Any) -> Accepted:
         for name, value in body.items() if isinstance(body, dict) else ():
             encode({name: value}, printable(name[:200]))
         raise
-    return Accepted(parse_request(url, body), encoded)
+    request = parse_request(url, body)
+    if request.stream and not waiting:
+        raise invalid("stream", "only a call that waits can stream, not a job or a batch's line")
+    return Accepted(request, encoded)
 
 
 def check_priority(priority: int) -> None:

@@ -1,6 +1,7 @@
 """Single jobs: submit, read, list, cancel."""
 
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import orjson
@@ -11,7 +12,7 @@ from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.store.database import Database
 from coordinator.store.encoding import printable
 from coordinator.store.endings import JOBS_TO_END, end_jobs
-from coordinator.store.ids import fetch, fetch_page, new_id
+from coordinator.store.ids import fetch, fetch_page, new_job_id
 from coordinator.store.intake import NewJob, accept, add_jobs, check_priority
 from coordinator.store.offers import Fleet
 from coordinator.store.queues import QueueKey, join_capabilities
@@ -44,19 +45,28 @@ class Reply(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, expected_models: Collection[str]) -> None:
         self._database = database
+        self._expected_models = expected_models
 
-    def submit(self, url: str, body: Any, *, priority: int = 0, waiting: bool = False) -> Job:
+    def submit(
+        self,
+        url: str,
+        body: Any,
+        *,
+        priority: int = 0,
+        waiting: bool = False,
+        job_id: str | None = None,
+    ) -> Job:
         """Queue a job. If its caller is `waiting`, it goes first and its model must be served."""
-        request, encoded = accept(url, body)
+        request, encoded = accept(url, body, waiting=waiting)
         check_priority(priority)
         needs = request.needs()
         key = QueueKey(None, url, request.model, join_capabilities(needs), waiting, priority)
         with self._database.write() as tx:
             if waiting or needs:
                 fleet = Fleet.of(tx.connection, request.model, tx.now)
-                if waiting and not fleet.kinds:
+                if waiting and not fleet.kinds and request.model not in self._expected_models:
                     raise NotFound(
                         f"No worker serves the model '{request.model}'.",
                         param="model",
@@ -64,7 +74,7 @@ class Jobs:
                     )
                 if fleet.refuses(set(needs)):
                     raise fleet.refusal(needs)
-            job = NewJob(new_id("job_"), key, encoded, request.seed)
+            job = NewJob(job_id or new_job_id(), key, encoded, request.seed)
             add_jobs(tx, [job])
             tx.news.new_jobs[request.model] += 1
         return Job(

@@ -107,20 +107,21 @@ def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
 
 def release(tx: Transaction, worker_id: str, *only: ColumnElement[bool], crashed: bool) -> None:
     """Put a worker's jobs back in their old places in their queues."""
-    returned = Counter(
-        tx.connection.scalars(
-            update(jobs)
-            .where(jobs.c.worker_id == worker_id, *only)
-            .values(
-                status="submitted",
-                worker_id=None,
-                lease_ends_at=None,
-                crashes=jobs.c.crashes + int(crashed),
-            )
-            .returning(jobs.c.queue_id)
+    rows = tx.connection.execute(
+        update(jobs)
+        .where(jobs.c.worker_id == worker_id, *only)
+        .values(
+            status="submitted",
+            worker_id=None,
+            lease_ends_at=None,
+            crashes=jobs.c.crashes + int(crashed),
         )
-    )
+        .returning(jobs.c.id, jobs.c.queue_id)
+    ).all()
+    returned = Counter(row.queue_id for row in rows)
     if returned:
         adjust_waiting(tx, returned)
         for queue in tx.connection.execute(OPEN_QUEUES.where(queues.c.id.in_(returned))):
             tx.news.new_jobs[queue.model] += returned[queue.id]
+            if queue.urgent:
+                tx.news.returned_jobs.update(row.id for row in rows if row.queue_id == queue.id)

@@ -1,15 +1,30 @@
-"""What a transaction changed that somebody may be waiting for."""
+"""What a transaction changed, or a worker said, that somebody may be waiting for."""
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from coordinator.protocol.work import Lease
+
+
+class Chunks(NamedTuple):
+    """Consecutive chunks of a streamed job, each in JSON, from the holder of its lease."""
+
+    lease: Lease
+    first: int
+    encoded: list[bytes]
 
 
 @dataclass
 class News:
-    """Only ever a hint: whoever is woken reads the truth from the store."""
+    """Only ever a hint: the store has the truth, and in the end every chunk."""
 
     ended_jobs: set[str] = field(default_factory=set)
     """Jobs outside batches that ended."""
+    returned_jobs: set[str] = field(default_factory=set)
+    """Jobs of waiting callers that went back to their queue."""
+    progress: list[Chunks] = field(default_factory=list)
+    """In order. Any of it may be repeated or lost."""
     new_jobs: Counter[str] = field(default_factory=Counter)
     """How many jobs became free to claim, by model."""
     workers: set[str] = field(default_factory=set)
@@ -18,4 +33,4 @@ class News:
     """There is background work to do."""
 
     def __bool__(self) -> bool:
-        return bool(self.ended_jobs or self.new_jobs or self.workers or self.chores)
+        return any(vars(self).values())

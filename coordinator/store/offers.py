@@ -1,6 +1,6 @@
 """Which models have workers, and what those can do."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -52,9 +52,9 @@ class Fleet:
         )
 
 
-def known_models(connection: Connection, now: float) -> list[Model]:
+def known_models(connection: Connection, now: float, expected: Iterable[Model]) -> list[Model]:
     offered = select(offers.c.model, func.min(offers.c.created_at)).group_by(offers.c.model)
-    created = {
+    created = {model.id: model.created for model in expected} | {
         model: created_at
         for query in (_simple_models(now), offered)
         for model, created_at in connection.execute(query)

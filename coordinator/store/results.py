@@ -1,6 +1,6 @@
 """How a job ended, and the lines that say so in a batch's results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -24,12 +24,14 @@ class Ending:
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    chunks: Sequence[bytes] = ()
 
     @classmethod
-    def finished(cls, result: dict[str, Any]) -> Self:
+    def finished(cls, result: dict[str, Any], chunks: Sequence[dict[str, Any]] = ()) -> Self:
         """A result that cannot be stored fails its own job, and not the report that it came in."""
         try:
             body = encode(result, "result")
+            stream = [encode(chunk, "chunks") for chunk in chunks]
         except InvalidRequest as error:
             return cls.refused(ApiError(f"The worker's reply is unusable. {error.message}"))
         return cls(
@@ -39,6 +41,7 @@ class Ending:
             input_tokens=_tokens(result, "prompt_tokens"),
             cached_tokens=_tokens(result, "prompt_tokens_details", "cached_tokens"),
             output_tokens=_tokens(result, "completion_tokens"),
+            chunks=stream,
         )
 
     @classmethod

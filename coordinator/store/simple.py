@@ -21,7 +21,7 @@ from coordinator.store.tables import Record, jobs, queues, simple_models
 
 SIMPLE_LEASE_SECONDS = 15 * 60.0
 
-_PLAIN_PARAMETERS = {"model", "prompt", "max_tokens", "temperature", "top_p", "top_k", "n", "seed"}
+_PLAIN_PARAMETERS = {"model", "prompt", "max_tokens", "temperature", "top_p", "top_k", "n"}
 # OpenAI's defaults for what a plain completion leaves out, for scripts that look these up.
 _OTHER_DEFAULTS = {
     "best_of": 1,
@@ -62,7 +62,7 @@ class SimpleWorkers:
         this_job = (jobs.c.id == job_id) & (jobs.c.worker_id == SIMPLE_WORKER)
         with self._database.write() as tx:
             job = tx.connection.execute(
-                JOBS_TO_END.add_columns(jobs.c.created_at, queues.c.model)
+                JOBS_TO_END.add_columns(queues.c.model)
                 .join(queues, queues.c.id == jobs.c.queue_id)
                 .where(this_job)
                 .with_for_update(of=jobs)
@@ -74,7 +74,9 @@ class SimpleWorkers:
                 ends_at = tx.now + SIMPLE_LEASE_SECONDS
                 tx.connection.execute(update(jobs).where(this_job).values(lease_ends_at=ends_at))
             elif status == "finished":
-                end_jobs(tx, [(job, Ending.finished(_completion(job, payload.get("result"))))])
+                (assignment,) = assignments(tx, [job_id])
+                completion = _completion(assignment, payload.get("result"))
+                end_jobs(tx, [(job, Ending.finished(completion))])
             else:
                 message = str(payload.get("message") or "The worker failed and gave no reason.")
                 end_jobs(tx, [(job, Ending.refused(ApiError(message)))])
@@ -97,30 +99,36 @@ def _update_model(tx: Transaction, model: str, values: dict[str, Any]) -> Record
     return tx.connection.execute(change.returning(simple_models)).one()
 
 
+def _seed(job: Assignment) -> int:
+    """The caller's own seed, or as much of the job's as `transformers.set_seed` takes."""
+    return job.seed % 2**32 if job.body.get("seed") is None else job.seed
+
+
 def _run_instruction(job: Assignment) -> dict[str, Any]:
-    request = parse_request(job.url, job.body).model_dump(include=_PLAIN_PARAMETERS)
-    if request["seed"] is None:
-        request["seed"] = job.seed % 2**32  # as much as `transformers.set_seed` takes
-    payload = {"id": job.lease.job, "status": "submitted", "payload": [_OTHER_DEFAULTS | request]}
+    plain = parse_request(job.url, job.body).model_dump(include=_PLAIN_PARAMETERS)
+    request = _OTHER_DEFAULTS | plain | {"seed": _seed(job)}
+    payload = {"id": job.lease.job, "status": "submitted", "payload": [request]}
     return {"message": "run", "payload": payload}
 
 
-def _completion(job: Record, result: Any) -> dict[str, Any]:
+def _completion(job: Assignment, result: Any) -> dict[str, Any]:
     """Fill a worker's choices out into OpenAI's reply."""
     choices = result.get("choices") if isinstance(result, dict) else None
     if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
         param = "returned_payload.result.choices"
         raise InvalidRequest(f"'{param}' must be a list of objects.", param=param)
     completion = {
-        "id": f"cmpl-{job.id.removeprefix('job_')}",
+        "id": f"cmpl-{job.lease.job.removeprefix('job_')}",
         "object": "text_completion",
         "created": job.created_at,
-        "model": job.model,
+        "model": job.body["model"],
+        "seed": _seed(job),
         "choices": [
             {"index": index, "logprobs": None, "finish_reason": None} | choice
             for index, choice in enumerate(choices)
         ],
     }
-    if isinstance(result.get("usage"), dict):
-        completion["usage"] = result["usage"]
+    for name, kind in ("usage", dict), ("system_fingerprint", str):
+        if isinstance(result.get(name), kind):
+            completion[name] = result[name]
     return completion

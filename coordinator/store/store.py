@@ -1,9 +1,10 @@
 """The store's front door."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Self
 
+from coordinator.protocol.records import Model
 from coordinator.store.batches import Batches
 from coordinator.store.database import Database
 from coordinator.store.files import Files
@@ -11,6 +12,7 @@ from coordinator.store.ingest import Ingest
 from coordinator.store.jobs import Jobs
 from coordinator.store.news import News
 from coordinator.store.simple import SimpleWorkers
+from coordinator.store.streams import Streams
 from coordinator.store.upkeep import Upkeep
 from coordinator.store.workers import Workers
 
@@ -18,26 +20,35 @@ from coordinator.store.workers import Workers
 class Store:
     """Jobs, files, batches and workers. Every method is thread-safe and never waits for news."""
 
-    def __init__(self, database: Database, lease_seconds: float) -> None:
+    def __init__(
+        self, database: Database, lease_seconds: float, expected_models: Collection[str] = ()
+    ) -> None:
         self._database = database
         self.lease_seconds = lease_seconds
-        self.jobs = Jobs(database)
+        self.jobs = Jobs(database, expected_models)
+        self.streams = Streams(database)
         self.files = Files(database)
         self.batches = Batches(database)
-        self.workers = Workers(database, lease_seconds)
+        expected = [Model(id=name, created=int(database.clock())) for name in expected_models]
+        self.workers = Workers(database, lease_seconds, expected)
         self.simple = SimpleWorkers(database)
         self.ingest = Ingest(database)
         self.upkeep = Upkeep(database, lease_seconds)
 
     @classmethod
     def open(
-        cls, url: str, *, lease_seconds: float = 30.0, clock: Callable[[], float] = time.time
+        cls,
+        url: str,
+        *,
+        lease_seconds: float = 30.0,
+        expected_models: Collection[str] = (),
+        clock: Callable[[], float] = time.time,
     ) -> Self:
         """Connect to a database and bring its schema up to date."""
-        return cls(Database(url, clock), lease_seconds)
+        return cls(Database(url, clock), lease_seconds, expected_models)
 
     def subscribe(self, listener: Callable[[News], None]) -> None:
-        """Call `listener` after each commit that has news, on the thread that committed."""
+        """Call `listener` with each piece of news once it is true, on the thread that made it."""
         self._database.listeners.append(listener)
 
     def close(self) -> None:

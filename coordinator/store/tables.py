@@ -164,6 +164,15 @@ results = Table(
     Index("results_in_order", "batch_id", "number", unique=True),
 )
 
+# The whole stream of a streamed job that has finished.
+stream_pages = Table(
+    "stream_pages",
+    metadata,
+    Column("job_id", Id, primary_key=True),
+    Column("stop", BigInteger, primary_key=True),  # the chunks on this page and those before it
+    Column("data", LargeBinary, nullable=False),  # a chunk a line
+)
+
 workers = Table(
     "workers",
     metadata,

@@ -1,9 +1,9 @@
 """Workers: polls, reports and breaks. `protocol/work.py` has the other side's promises."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping, Sequence
 
-from sqlalchemy import func, select, update
+from sqlalchemy import ColumnElement, func, select, update
 
 from coordinator.protocol.errors import ApiError, InvalidRequest, TooLarge
 from coordinator.protocol.records import Model, Page, Worker
@@ -13,6 +13,7 @@ from coordinator.protocol.work import (
     Lease,
     Outcome,
     Poll,
+    Progress,
     Receipt,
     Report,
     WorkerState,
@@ -22,6 +23,7 @@ from coordinator.store.encoding import check_name, encode, encode_leniently
 from coordinator.store.endings import JOBS_TO_END, end_jobs
 from coordinator.store.ids import fetch, is_id, page_of
 from coordinator.store.leases import assignments, claim, release
+from coordinator.store.news import Chunks, News
 from coordinator.store.offers import known_models, make_offers, withdraw_offers
 from coordinator.store.results import Ending
 from coordinator.store.tables import Record, jobs, queues, workers
@@ -39,9 +41,10 @@ _WORKERS = select(workers, _RUNNING_JOBS.label("running_jobs"))
 
 
 class Workers:
-    def __init__(self, database: Database, lease_seconds: float) -> None:
+    def __init__(self, database: Database, lease_seconds: float, expected: Sequence[Model]) -> None:
         self._database = database
         self._lease_seconds = lease_seconds
+        self._expected_models = expected
 
     def poll(self, worker_id: str, poll: Poll) -> Instruction:
         """Renew the worker's leases, square them with what it holds, and give it more."""
@@ -74,20 +77,47 @@ class Workers:
             )
 
     def report(self, worker_id: str, report: Report) -> Receipt:
-        """Store the outcomes of the attempts that this worker still holds, and renew its leases."""
+        """Pass on progress and store outcomes, of the attempts that this worker still holds.
+
+        A report of progress alone writes nothing, so it leaves the renewal of leases to polls.
+        """
         _check_id(worker_id)
-        if len(report.outcomes) > MAX_HELD_JOBS:
-            raise TooLarge(f"A report holds {MAX_HELD_JOBS} outcomes at most.", param="outcomes")
+        for param, entries in ("outcomes", report.outcomes), ("progress", report.progress):
+            if len(entries) > MAX_HELD_JOBS:
+                raise TooLarge(f"'{param}' holds {MAX_HELD_JOBS} entries at most.", param=param)
         endings = {outcome.lease: _ending(outcome) for outcome in report.outcomes}
+        ongoing = [progress for progress in report.progress if progress.lease not in endings]
+        dropped = self._announce(worker_id, ongoing) if ongoing else []
+        if endings or not ongoing:
+            dropped += self._end(worker_id, endings)
+        return Receipt(dropped=dropped)
+
+    def _announce(self, worker_id: str, progress: Sequence[Progress]) -> list[Lease]:
+        """Returns the leases that are void."""
+        leases = dict.fromkeys(each.lease for each in progress)
+        query = select(jobs.c.id, jobs.c.attempts).where(_held_by(worker_id, leases))
+        with self._database.read() as connection:
+            held = {Lease(*row) for row in connection.execute(query)}
+        current = [
+            Chunks(each.lease, each.first, [encode(chunk, "progress") for chunk in each.chunks])
+            for each in progress
+            if each.lease in held
+        ]
+        self._database.announce(News(progress=current))
+        return [lease for lease in leases if lease not in held]
+
+    def _end(self, worker_id: str, endings: Mapping[Lease, Ending]) -> list[Lease]:
+        """Returns the leases that are void."""
         with self._database.write() as tx:
             tx.connection.execute(
                 update(workers)
                 .where(workers.c.id == worker_id, workers.c.status.in_(LIVE))
                 .values(last_seen_at=tx.now)
             )
-            held = _lock_held(tx, worker_id, [lease.job for lease in endings if is_id(lease.job)])
+            locked = JOBS_TO_END.where(_held_by(worker_id, endings)).with_for_update()
+            held = {Lease(row.id, row.attempts): row for row in tx.connection.execute(locked)}
             end_jobs(tx, [(held[lease], end) for lease, end in endings.items() if lease in held])
-        return Receipt(dropped=[lease for lease in endings if lease not in held])
+        return [lease for lease in endings if lease not in held]
 
     def get(self, worker_id: str) -> Worker:
         with self._database.read() as connection:
@@ -95,7 +125,7 @@ class Workers:
 
     def models(self) -> list[Model]:
         with self._database.read() as connection:
-            return known_models(connection, self._database.clock())
+            return known_models(connection, self._database.clock(), self._expected_models)
 
     def list(self) -> Page[Worker]:
         """Every live worker and the latest to have left, newest first."""
@@ -176,16 +206,15 @@ def _check_in(tx: Transaction, worker_id: str, state: WorkerState) -> tuple[str,
     return state.status, row.must_break
 
 
-def _lock_held(tx: Transaction, worker_id: str, job_ids: Collection[str]) -> dict[Lease, Record]:
-    rows = tx.connection.execute(
-        JOBS_TO_END.where(jobs.c.id.in_(job_ids), jobs.c.worker_id == worker_id).with_for_update()
-    )
-    return {Lease(row.id, row.attempts): row for row in rows}
+def _held_by(worker_id: str, leases: Iterable[Lease]) -> ColumnElement[bool]:
+    """Those of the leases' jobs that the worker holds, under whatever attempt."""
+    job_ids = [lease.job for lease in leases if is_id(lease.job)]
+    return jobs.c.id.in_(job_ids) & (jobs.c.worker_id == worker_id)
 
 
 def _ending(outcome: Outcome) -> Ending:
     if outcome.status_code == 200 and outcome.result is not None:
-        return Ending.finished(outcome.result)
+        return Ending.finished(outcome.result, outcome.chunks or ())
     if outcome.error is None:
         return Ending.refused(ApiError("The worker gave neither a result nor an error."))
     status_code = outcome.status_code if 400 <= outcome.status_code < 600 else ApiError.status

@@ -1,8 +1,11 @@
 """A worker that does what a test tells it to, and the checks that the API's tests share."""
 
 import json
+import socket
 import time
 import uuid
+
+import httpx
 
 from coordinator.client import WorkerClient
 from coordinator.protocol.errors import ErrorDetail
@@ -38,26 +41,30 @@ class ScriptedWorker(WorkerClient):
         return jobs
 
     def finish(self, *jobs):
-        self._end([Outcome(lease=job.lease, result=completion(job)) for job in jobs])
+        self.end([Outcome(lease=job.lease, result=completion(job)) for job in jobs])
 
     def fail(self, job, status_code, message, param=None):
         error = ErrorDetail(message=message, type="invalid_request_error", param=param)
-        self._end([Outcome(lease=job.lease, status_code=status_code, error=error)])
+        self.end([Outcome(lease=job.lease, status_code=status_code, error=error)])
 
-    def _end(self, outcomes):
+    def end(self, outcomes):
         self.report(Report(outcomes=outcomes))
         ended = [outcome.lease for outcome in outcomes]
         self.held = [lease for lease in self.held if lease not in ended]
 
 
 def completion(job):
-    text = job.body["prompt"].upper()
+    if "messages" in job.body:
+        message = {"role": "assistant", "content": job.body["messages"][-1]["content"].upper()}
+        kind, answer = "chat.completion", {"message": message}
+    else:
+        kind, answer = "text_completion", {"text": str(job.body["prompt"]).upper()}
     return {
         "id": f"cmpl-{job.lease.job}",
-        "object": "text_completion",
+        "object": kind,
         "created": job.created_at,
         "model": job.body["model"],
-        "choices": [{"index": 0, "text": text, "logprobs": None, "finish_reason": "stop"}],
+        "choices": [{"index": 0, **answer, "logprobs": None, "finish_reason": "stop"}],
         "usage": {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5},
     }
 
@@ -73,6 +80,16 @@ def batch_file(model, prompts):
         for number, prompt in enumerate(prompts)
     )
     return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def call_without_waiting(coordinator, model, **more):
+    """A socket on which a completion has been asked for."""
+    url = httpx.URL(coordinator.url)
+    body = json.dumps({"model": model, "prompt": "hello", **more})
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: {url.host}\r\ncontent-length: {len(body)}"
+    connection = socket.create_connection((url.host, url.port), timeout=PATIENCE)
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
 
 
 def eventually(condition):

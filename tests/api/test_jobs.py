@@ -1,12 +1,8 @@
-import json
-import socket
-
-import httpx
 import openai
 import pytest
 
 from coordinator.protocol.errors import InvalidRequest, NotFound
-from tests.api.scripted import PATIENCE, eventually, refusal
+from tests.api.scripted import PATIENCE, call_without_waiting, eventually, refusal
 
 # The SDK marks its completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
@@ -95,15 +91,6 @@ def test_cancelling_a_job_answers_its_caller(sdk, client, worker, model_name, ba
     call = background(sdk.completions.create, model=model_name, prompt="hello")
     client.cancel_job(worker.take()[0].lease.job)
     refusal(call.exception(PATIENCE).response, 409)
-
-
-def call_without_waiting(coordinator, model):
-    url = httpx.URL(coordinator.url)
-    body = json.dumps({"model": model, "prompt": "hello"})
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: {url.host}\r\ncontent-length: {len(body)}"
-    connection = socket.create_connection((url.host, url.port), timeout=PATIENCE)
-    connection.sendall(f"{head}\r\n\r\n{body}".encode())
-    return connection
 
 
 @pytest.mark.parametrize("running", [False, True])

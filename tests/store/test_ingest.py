@@ -85,7 +85,8 @@ def test_an_empty_file_fails(store, data):
         pytest.param(envelope(custom_id="x" * 3000), "invalid_custom_id", id="long id"),
         (envelope(custom_id="line0"), "duplicate_custom_id"),
         (envelope(method="GET"), "invalid_method"),
-        (envelope(url="/v1/other"), "mismatched_url"),
+        (envelope(url="/v1/other"), "invalid_url"),
+        (envelope(url=["/v1/completions"]), "invalid_url"),
     ],
 )
 def test_a_broken_envelope_fails_the_batch_by_physical_line(store, monkeypatch, broken, code):

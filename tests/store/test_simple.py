@@ -1,6 +1,7 @@
 import pytest
 
 from coordinator.protocol.errors import InvalidRequest
+from coordinator.protocol.requests import CHAT_URL
 from coordinator.store.simple import SIMPLE_LEASE_SECONDS
 from tests.store.actors import URL, FakeWorker, body
 
@@ -22,9 +23,29 @@ def test_one_plain_job_goes_to_rank_zero_with_defaults(store):
     assert store.simple.update_status(job.id, "finished", ANSWER)
     result = store.jobs.get(job.id).result
     assert (result["object"], result["model"]) == ("text_completion", "m")
+    assert result["seed"] == request["seed"]
     assert result["choices"] == [
         {"index": 0, "text": "hi", "logprobs": None, "finish_reason": "stop"}
     ]
+
+
+def test_nothing_but_plain_completions_is_offered_and_nothing_is_added(store):
+    store.jobs.submit(CHAT_URL, {"model": "m", "messages": [{"role": "user", "content": "a"}]})
+    for more in [{"prompt": ["a"]}, {"prompt": [1]}, {"stop": "x"}, {"logprobs": 0}]:
+        store.jobs.submit(URL, body(**more))
+    for more in [{"best_of": 2}, {"suffix": ""}, {"guided_regex": "a"}, {"max_tokens": 0}]:
+        store.jobs.submit(URL, body(**more))
+    assert store.simple.instructions("m", 0) == IDLE
+
+    job = store.jobs.submit(URL, body(seed=2**40, stop=[], logit_bias={}, user="me", min_p=0))
+    assert store.simple.instructions("m", 0)[-1]["payload"]["payload"] == [
+        body(max_tokens=16, temperature=1, top_p=1, top_k=0, n=1, seed=2**40, best_of=1)
+        | {"echo": False, "stream": False, "stop": None, "logprobs": None}
+        | {"frequency_penalty": 0, "presence_penalty": 0}
+    ]
+    known = {"usage": {"prompt_tokens_details": {"cached_tokens": 2}}, "system_fingerprint": "fp"}
+    store.simple.update_status(job.id, "finished", {"result": ANSWER["result"] | known})
+    assert store.jobs.get(job.id).result.items() >= (known | {"seed": 2**40}).items()
 
 
 def test_only_a_job_under_a_simple_lease_can_be_ended(store):

@@ -181,6 +181,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("model"),
     )
     op.create_table(
+        "stream_pages",
+        sa.Column("job_id", Id, nullable=False),
+        sa.Column("stop", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id", "stop"),
+    )
+    op.create_table(
         "workers",
         sa.Column("id", Id, nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
