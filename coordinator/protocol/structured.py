@@ -3,13 +3,14 @@
 import json
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from coordinator.protocol.fields import Part, invalid
 
 MAX_SCHEMA_CHARACTERS = 2**18
 MAX_PATTERN_CHARACTERS = 2**16
 MAX_OPTIONS = 10_000
+MAX_OPTIONS_CHARACTERS = 2**20
 
 
 def _read_schema(schema: Any) -> Any:
@@ -23,9 +24,17 @@ def _read_schema(schema: Any) -> Any:
         raise ValueError("the schema is nested too deeply") from None
 
 
+def _check_options(options: list[str]) -> list[str]:
+    if sum(map(len, options)) > MAX_OPTIONS_CHARACTERS:
+        raise ValueError(f"the choices together have {MAX_OPTIONS_CHARACTERS:,} characters at most")
+    return options
+
+
 Schema = Annotated[dict[str, Any], BeforeValidator(_read_schema)]
 Pattern = Annotated[str, Field(max_length=MAX_PATTERN_CHARACTERS)]
-Options = Annotated[list[Pattern], Field(min_length=1, max_length=MAX_OPTIONS)]
+Options = Annotated[
+    list[Pattern], Field(min_length=1, max_length=MAX_OPTIONS), AfterValidator(_check_options)
+]
 
 
 class Structure(NamedTuple):

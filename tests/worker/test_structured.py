@@ -198,6 +198,7 @@ def test_output_that_is_cut_short_says_length(backend):
         ({"enum": []}, "Unsatisfiable"),
         ({"type": "strin"}, "strin"),
         ({"type": "string", "pattern": "a?" * 30_000}, "repeated parts"),
+        ({"properties": {str(at): {} for at in range(1001)}}, "properties"),
         (chain(5000), "levels deep"),
     ],
 )
@@ -214,6 +215,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(backend, schema, cause):
     [
         ("(", "unclosed group"),
         ("(?=a)a", "look-around"),
+        ("a?" * MAX_REPETITIONS, "too complex"),
         ("a\\", "backslash"),
         (r"[^\s\S]", "no text"),
         ("a?" * (MAX_REPETITIONS + 1), "repeated parts"),
@@ -273,3 +275,21 @@ def test_json_within_a_lark_grammar():
     lark = f'start: "<a>" body "</a>"\nbody: {json_rule(CLOSED[0], "tools")}'
     tokens = walk(grammars.compile_lark(lark, "tools")(), vocabulary, 0)
     validate(re.fullmatch("<a>(.*)</a>", vocabulary.tokenizer.decode(tokens))[1], CLOSED[0])
+
+
+def test_prose_around_json_keeps_its_digits_and_its_quotes_mean_nothing():
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<call>"])
+    grammars, _ = grammars_of(tokenizer)
+    rule = json_rule(closed(id={"type": "string"}, n={"type": "number"}), "tools")
+    lark = f"start: /(?s:.*)/ <[{len(tokenizer) - 1}]> body\nbody: {rule}"
+    constraint = grammars.compile_lark(lark, "tools")()
+    for token in tokenizer.encode('3e4567 is 5" long<call>{"id": "3e4567", "n": 3e45'):
+        assert constraint.allowed()[token]
+        constraint.accept(token)
+    assert tokenizer.decode(np.flatnonzero(constraint.allowed())) == "}"
+
+
+def test_choices_have_a_limit_on_their_total_size(backend):
+    with pytest.raises(InvalidRequest, match="together"):
+        sample(backend, guided_choice=["a" * 60_000] * 20)

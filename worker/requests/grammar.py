@@ -21,7 +21,11 @@ __all__ = ["Grammars", "json_rule"]
 
 _KEPT_GRAMMARS = 32
 _NO_TEXT = "no text that this model can write satisfies it"
+_TOO_COSTLY = "it is too complex to enforce"
 _REWORDED = {
+    "too many expressions": _TOO_COSTLY,
+    "lexer precomputation": _TOO_COSTLY,
+    "Current row has": _TOO_COSTLY,
     "NoExtensionBias": _NO_TEXT,
     "coerce_one_of": "'oneOf' needs options that plainly exclude each other, so use 'anyOf'",
 }
@@ -46,7 +50,7 @@ class Grammars:
     def compile_lark(
         self, lark: str, param: str, starts_text: bool = True
     ) -> Callable[[], Constraint]:
-        """For a chat reply's tool calls: JSON, from `json_rule`, with fixed text around it."""
+        """For a chat reply's tool calls: JSON, from `json_rule`, with other text around it."""
         return partial(_Constraint, self._grammar(lark, param, starts_text), is_json=True)
 
     def _grammar(self, lark: str, param: str, starts_text: bool) -> "_Grammar":
@@ -144,9 +148,12 @@ def _next_tokens(
 ) -> tuple[NDArray[np.bool_], bool]:
     """[vocabulary]: the tokens that may come next. And whether only the end may."""
     may_end = matcher.is_accepting()
-    mask = tokens.unpack(matcher.compute_bitmask())
+    bitmask = matcher.compute_bitmask()
     _check(matcher)
-    if numbers:
+    mask = tokens.unpack(bitmask)
+    if numbers and tokens.is_free_text(bitmask):
+        numbers.reset()
+    elif numbers:
         mask = numbers.narrow(mask, may_end)
     stuck = not mask.any()
     if stuck and not may_end:

@@ -24,6 +24,10 @@ class GrammarTokens:
         self.vocabulary = vocabulary
         self.eos_tokens = sorted(vocabulary.eos_tokens)
         known = set(vocabulary.tokenizer.get_vocab().values())
+        # Tags such as Qwen's <tool_call> are structure, though the tokenizer calls them text.
+        added = vocabulary.tokenizer.get_added_vocab()
+        tags = {token for name, token in added.items() if name[0] + name[-1] == "<>"}
+        self._special = vocabulary.special_tokens | vocabulary.eos_tokens | tags
         self._spellings = [
             self._spell(token) if token in known else b"" for token in range(vocabulary.size)
         ]
@@ -33,14 +37,19 @@ class GrammarTokens:
         self._usable[self.eos_tokens] = False
 
     def _spell(self, token: int) -> bytes:
-        special = token in self.vocabulary.special_tokens or token in self.vocabulary.eos_tokens
-        return _SPECIAL * special + self.vocabulary.spell(token)
+        return _SPECIAL * (token in self._special) + self.vocabulary.spell(token)
 
     def unpack(self, bitmask: bytes) -> NDArray[np.bool_]:
         """[vocabulary]: the tokens that go on with the text."""
         bits = np.frombuffer(bitmask, np.uint8)
         mask = np.unpackbits(bits, count=self.vocabulary.size, bitorder="little").view(np.bool_)
-        return mask & self._usable
+        mask &= self._usable
+        return mask
+
+    def is_free_text(self, bitmask: bytes) -> bool:
+        """Whether a control character may follow, which it never may within JSON."""
+        index, bit = divmod(self.bytewise(b"\x01")[0], 8)
+        return bool(bitmask[index] >> bit & 1)
 
     def bytewise(self, text: bytes) -> list[int]:
         """Tokens, a byte each, that a matcher reads as this text."""

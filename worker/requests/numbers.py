@@ -28,6 +28,10 @@ class NumberLimit:
 
     def __init__(self, digits: DigitTokens) -> None:
         self._digits = digits
+        self.reset()
+
+    def reset(self) -> None:
+        """What was read so far is not JSON."""
         self._in_string = self._escaped = False
         self._number = b""
 

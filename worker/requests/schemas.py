@@ -14,6 +14,7 @@ from llguidance import regex_to_lark
 from coordinator.protocol.fields import invalid
 
 MAX_REPETITIONS = 500
+MAX_PROPERTIES = 1000
 MAX_REFERENCE_DEPTH = 1000
 """Summed over all definitions, which bounds any path through them."""
 
@@ -24,7 +25,10 @@ _EXACT = 2**53 - 1
 _DEFINITIONS = ("$defs", "definitions")
 _NAMED_SCHEMAS = (*_DEFINITIONS, "properties", "patternProperties")
 _DATA = ("const", "enum", "default", "examples")
-_NO_EFFECT = {"uniqueItems": [False], "propertyNames": [True, {}, {"type": "string"}]}
+_NO_EFFECT: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+}
 
 # llguidance's formats allow any 29 February, leap seconds, and fractions without end.
 _YEAR = r"([1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -89,6 +93,8 @@ def _tighten(node: dict[str, Any], param: str) -> None:
             _check_pattern(pattern, param)
     if pattern := _FORMATS.get(_of_type(node, "format", str)):
         node["allOf"] = [*_of_type(node, "allOf", list), {"pattern": pattern}]
+    if len(_of_type(node, "properties", dict)) > MAX_PROPERTIES:
+        raise invalid(param, f"an object has {MAX_PROPERTIES:,} 'properties' at most")
     # A free key may be written twice, and is then counted twice.
     if _number(node, "minProperties") > len(_of_type(node, "required", list)) + 1:
         raise invalid(param, "'minProperties' may be at most one more than the 'required' keys")
