@@ -2,14 +2,11 @@
 
 import argparse
 import functools
-import os
-import platform
-import re
 import sys
 from importlib.metadata import version
-from pathlib import Path
 from statistics import median
 
+from benchmarks.machine import describe_machine
 from benchmarks.product import time_product
 from benchmarks.workloads import LOADS, MODEL, output_tokens
 from inferq import InferqError
@@ -65,11 +62,6 @@ def measure(name: str, arguments: argparse.Namespace) -> list[object]:
     if not theirs:
         return [*row, "-", "-"]
     return [*row, f"{median(theirs):.2f}", f"{median(theirs) / seconds:.1f}x"]
-
-
-def describe_machine() -> str:
-    names = re.findall(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
-    return f"{names[0] if names else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def main() -> None:

@@ -1,0 +1,123 @@
+"""Run lm-evaluation-harness against inferq and against its own `hf` back end, and compare them.
+
+Needs `pip install 'lm-eval[api,hf]'`. The tasks are made here from a seed: short stories, and a
+question that one of their sentences answers. docs/evals.md has the method.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.machine import describe_machine
+from benchmarks.workloads import ADJECTIVES, MODEL, NOUNS, VERBS
+from inferq.batches import POLL_SECONDS
+from inferq.terminal import print_table
+from inferq.venues import private_venue
+from worker.options import WorkerOptions
+
+SHOTS = 5
+TASKS = {
+    "stories_choice": {
+        "output_type": "multiple_choice",
+        "doc_to_choice": "choices",
+        "doc_to_target": "label",
+        "metric_list": [{"metric": "acc"}],
+    },
+    "stories_generate": {
+        "output_type": "generate_until",
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": ["\n"], "max_gen_toks": 12, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "]}],
+    },
+}
+
+
+def story(rng: random.Random) -> dict[str, Any]:
+    nouns, verbs = rng.sample(NOUNS, 8), rng.sample(VERBS, 4)
+    things = [f"the {' '.join(rng.sample(ADJECTIVES, 2))} {noun}" for noun in nouns[4:]]
+    text = " ".join(f"The {a} {b} {c}." for a, b, c in zip(nouns[:4], verbs, things, strict=True))
+    label = rng.randrange(4)
+    question = f"{text}\nQuestion: What is it that the {nouns[label]} {verbs[label]}?\nAnswer:"
+    return {"question": question, "choices": things, "label": label, "answer": things[label]}
+
+
+def write_tasks(folder: Path, questions: int) -> None:
+    rng = random.Random(0)
+    files = {split: str(folder / f"{split}.jsonl") for split in ("train", "test")}
+    for path, count in zip(files.values(), (200, questions), strict=True):
+        Path(path).write_text("".join(json.dumps(story(rng)) + "\n" for _ in range(count)))
+    for name, settings in TASKS.items():
+        data = {"dataset_path": "json", "dataset_kwargs": {"data_files": files}}
+        splits = {"test_split": "test", "fewshot_split": "train", "num_fewshot": SHOTS}
+        task = {"task": name, "doc_to_text": "question", **data, **splits, **settings}
+        (folder / f"{name}.yaml").write_text(json.dumps(task))  # JSON is YAML.
+
+
+def run_harness(folder: Path, task: str, backend: str, *options: str) -> dict[str, Any]:
+    out = folder / task / backend
+    command = [sys.executable, "-m", "lm_eval", "--model", backend, *options, "--tasks", task]
+    command += ["--include_path", str(folder), "--output_path", str(out), "--log_samples"]
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        sys.exit(done.stderr)
+    [summary], [samples] = out.rglob("results_*.json"), out.rglob("samples_*.jsonl")
+    metric = TASKS[task]["metric_list"][0]["metric"]
+    answers = [json.loads(line)["filtered_resps"] for line in samples.read_text().splitlines()]
+    score = json.loads(summary.read_text())["results"][task][f"{metric},none"]
+    return {"seconds": seconds, "score": score, "answers": [a for each in answers for a in each]}
+
+
+def through_inferq(folder: Path, task: str, model: str) -> dict[str, Any]:
+    """The time includes starting inferq and loading the model, as the other side's does."""
+    start = time.perf_counter()
+    with private_venue(
+        folder / task / "queue", WorkerOptions(model=model, dtype="float32")
+    ) as venue:
+        while venue.obstacle({model}):
+            time.sleep(POLL_SECONDS)
+        settings = f"model={model},base_url={venue.client.url}/v1/completions,num_concurrent=4"
+        run = run_harness(
+            folder, task, "local-completions", "--model_args", settings, "--batch_size", "16"
+        )
+        return run | {"seconds": time.perf_counter() - start}
+
+
+def difference(ours: list[Any], theirs: list[Any]) -> str:
+    pairs = list(zip(ours, theirs, strict=True))
+    if isinstance(ours[0], str):
+        return f"{sum(a != b for a, b in pairs)} of {len(pairs)} texts differ"
+    return f"loglikelihoods within {max(abs(float(a[0]) - float(b[0])) for a, b in pairs):.1e}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.evals", description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--questions", type=int, default=40)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    arguments = parser.parse_args()
+    print(f"CPU: {describe_machine()}; {arguments.model} in float32", flush=True)
+    rows: list[Any] = [("task", "inferq score", "hf score", "inferq s", "hf s", "ratio", "answers")]
+    stock = ["--model_args", f"pretrained={arguments.model},dtype=float32", "--device", "cpu"]
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_tasks(folder, arguments.questions)
+        for task in arguments.tasks:
+            ours = through_inferq(folder, task, arguments.model)
+            theirs = run_harness(folder, task, "hf", *stock, "--batch_size", "8")
+            row = [task, f"{ours['score']:.3f}", f"{theirs['score']:.3f}"]
+            row += [f"{ours['seconds']:.1f}", f"{theirs['seconds']:.1f}"]
+            row.append(f"{theirs['seconds'] / ours['seconds']:.1f}x")
+            rows.append([*row, difference(ours["answers"], theirs["answers"])])
+    print_table(rows)
+
+
+if __name__ == "__main__":
+    main()
