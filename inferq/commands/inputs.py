@@ -1,5 +1,6 @@
 """The options of `run` and `submit` that say what to read and how to make requests of it."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from inferq.commands.options import option, with_flags
-from inferq.files.formats import Format
+from inferq.files.formats import Format, named_format
 
 if TYPE_CHECKING:
     from inferq.inputs import Input
@@ -62,6 +63,8 @@ def _input_flags(
 ) -> OpenInput:
     if len(arguments) > 1 and not prompts:
         raise typer.BadParameter("give one FILE, or prompts after --prompts.")
+    if prompts and named_format(Path(arguments[0])) and os.access(arguments[0], os.F_OK):
+        raise typer.BadParameter("give either FILE or --prompts.")
     if column is not None and template is not None:
         raise typer.BadParameter("--column and --template exclude each other.")
 

@@ -40,6 +40,7 @@ _FOREIGN = {
     )
 }
 """What other servers and libraries take."""
+_FRACTIONS = {name for name, field in ChatRequest.model_fields.items() if field.annotation is float}
 _TEXTS = ("model", "system", "suffix", "file_path", "guided_regex")
 _SPELLINGS = {
     "max_tokens": ("max_tokens", "max_completion_tokens"),
@@ -67,6 +68,10 @@ def from_cell(parameter: str, cell: str) -> Any:
     text = cell.strip()
     if parameter in _TEXTS or (parameter == "stop" and not text.startswith('["')):
         return text if parameter == "model" else cell
+    if parameter in _FRACTIONS:
+        text = text.replace(",", ".")  # None goes near a thousand, so this is a decimal comma.
+    elif re.fullmatch(r"\d+\.\d{3}", text):
+        return cell  # 1.000 is one in some countries and a thousand in others.
     with suppress(ValueError, RecursionError):
         return json.loads(text.lower() if text in ("TRUE", "FALSE", "True", "False") else text)
     return cell

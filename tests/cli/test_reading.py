@@ -121,6 +121,11 @@ def test_a_row_sets_parameters_and_keeps_its_data(read):
     ]
 
 
+def test_a_decimal_comma_is_read_and_a_thousands_point_is_not_guessed(read):
+    lines = read("a.csv", "prompt;top_p;max_tokens\na;0,5;1.000")
+    assert bodies(lines) == [{"prompt": "a", "top_p": 0.5, "max_tokens": "1.000"}]
+
+
 @pytest.mark.parametrize(
     "own", [{"guided_choice": ["a"]}, {"structured_outputs": {}}, {"response_format": {}}]
 )
