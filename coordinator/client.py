@@ -138,6 +138,11 @@ class Client(_Connection):
         form = {"purpose": "batch"}
         return self._call(File, "POST", "/v1/files", data=form, files={"file": part})
 
+    def download(self, file_id: str, into: IO[bytes]) -> None:
+        """Write a stored file's content to a file that is open in binary mode."""
+        with self._open("GET", _path("files", file_id) + "/content") as response:
+            into.writelines(response.iter_bytes())
+
     def create_batch(
         self,
         file_id: str,

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
-from urllib.parse import quote
 
 from coordinator.client import Client
 from coordinator.protocol.records import Batch
@@ -27,10 +26,8 @@ def has_rows(batch: Batch) -> bool:
 
 
 def submitted_lines(client: Client, batch: Batch) -> Iterable[Line]:
-    path = f"/v1/files/{quote(batch.input_file_id, safe='')}/content"
     with tempfile.TemporaryFile() as file:
-        with client._open("GET", path) as response:
-            file.writelines(response.iter_bytes())
+        client.download(batch.input_file_id, file)
         file.seek(0)
         for number, text in enumerate(file, 1):
             if text.strip():

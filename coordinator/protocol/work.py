@@ -3,8 +3,8 @@
 `POST /v1/workers/{id}/poll` takes a `Poll` and gives an `Instruction`.
 `POST /v1/workers/{id}/report` takes a `Report` and gives a `Receipt`.
 
-A worker has one poll and one report in flight at most, side by side. Both renew its leases, and
-both are safe to repeat. It lists a job as held from the `run` that brought it until the `Receipt`
+A worker has one poll and one report in flight at most, side by side. Both are safe to repeat, and
+a poll renews its leases. It lists a job as held from the `run` that brought it until the `Receipt`
 for its outcome, so a job that is leased to it and not listed was lost on the way.
 """
 
