@@ -30,6 +30,7 @@ class Cursor:
     batch_id: str
     endpoint: str
     priority: int
+    owner: str
     file_id: str
     file_bytes: int
     bytes_read: int
@@ -73,6 +74,7 @@ class Ingest:
                 batches.c.id,
                 batches.c.endpoint,
                 batches.c.priority,
+                batches.c.owner,
                 files.c.id,
                 files.c.bytes,
                 batches.c.ingested_bytes,
@@ -133,7 +135,7 @@ def _check(cursor: Cursor, line: Line) -> _Checked:
         job = NewJob(job_id, batch_id=batch_id, custom_id=line.custom_id)
         return _Checked(line.number, job, Ending.refused(error))
     needs = join_capabilities(request.needs())
-    key = QueueKey(batch_id, url, request.model, needs, False, cursor.priority)
+    key = QueueKey(batch_id, url, request.model, needs, False, cursor.priority, cursor.owner)
     position = prefix_position(request.shared_prefix())
     job = NewJob(job_id, key, body, request.seed, position, batch_id, line.custom_id)
     return _Checked(line.number, job)

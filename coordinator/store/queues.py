@@ -31,6 +31,7 @@ class QueueKey(NamedTuple):
     needs: str
     urgent: bool
     priority: int
+    owner: str = ""
 
 
 def join_capabilities(capabilities: Iterable[str]) -> str:

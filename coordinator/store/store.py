@@ -23,7 +23,7 @@ class Store:
     def __init__(
         self, database: Database, lease_seconds: float, expected_models: Collection[str] = ()
     ) -> None:
-        self._database = database
+        self.database = database
         self.lease_seconds = lease_seconds
         self.jobs = Jobs(database, expected_models)
         self.streams = Streams(database)
@@ -49,10 +49,10 @@ class Store:
 
     def subscribe(self, listener: Callable[[News], None]) -> None:
         """Call `listener` with each piece of news once it is true, on the thread that made it."""
-        self._database.listeners.append(listener)
+        self.database.listeners.append(listener)
 
     def close(self) -> None:
-        self._database.engine.dispose()
+        self.database.engine.dispose()
 
     def __enter__(self) -> Self:
         return self

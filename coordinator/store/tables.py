@@ -42,19 +42,27 @@ def _counter(name: str) -> Column[int]:
     return Column(name, BigInteger, nullable=False, default=0)
 
 
+def _owner() -> Column[str]:
+    """The name of the key that made the row; empty where there were no keys."""
+    return Column("owner", Text, nullable=False, default="")
+
+
 files = Table(
     "files",
     metadata,
     Column("id", Id, primary_key=True),
     Column("state", Text, nullable=False),  # uploading, ready, deleted
+    _owner(),
     Column("filename", LargeBinary, nullable=False),
     Column("purpose", Text, nullable=False),
     Column("bytes", BigInteger, nullable=False),
+    _counter("lines"),
     Column("created_at", BigInteger, nullable=False),
     # A batch's output and error files have no chunks: they are views of its results.
     Column("batch_id", Id),
     Column("shows_failures", Boolean),
     Index("files_by_state", "state", "id"),
+    Index("files_by_owner", "owner", "id"),
 )
 
 file_chunks = Table(
@@ -72,6 +80,7 @@ batches = Table(
     Column("status", Text, nullable=False),
     # Background work still owed: ingest, close (end the lines left) or discard (delete the lines).
     Column("chore", Text),
+    _owner(),
     Column("endpoint", Text, nullable=False),
     Column("input_file_id", Id, nullable=False),
     Column("output_file_id", Id),
@@ -99,6 +108,7 @@ batches = Table(
     Column("cancelled_at", BigInteger),
     Column("errors", LargeBinary),
     Column("metadata", LargeBinary),
+    Index("batches_by_owner", "owner", "id"),
     Index("batches_by_deadline", "status", "expires_at"),
     _partial_index("batches_with_chores", "chore", where="chore IS NOT NULL"),
 )
@@ -109,6 +119,7 @@ queues = Table(
     metadata,
     Column("id", BigInteger, primary_key=True, autoincrement=False),
     Column("batch_id", Id),
+    _owner(),
     Column("url", Text, nullable=False),
     Column("model", Text, nullable=False),
     Column("needs", Text, nullable=False),

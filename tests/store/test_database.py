@@ -16,7 +16,7 @@ from tests.store.actors import LEASE, URL, FakeWorker, body, line, lines, parse,
 
 
 def test_migrations_reach_the_declared_schema(store):
-    with store._database.read() as connection:
+    with store.database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
@@ -31,7 +31,7 @@ def test_migrated_indexes_have_the_declared_conditions(store):
 
     declared = create_engine("sqlite://")
     metadata.create_all(declared)
-    assert conditions(store._database.engine) == conditions(declared)
+    assert conditions(store.database.engine) == conditions(declared)
 
 
 def test_stores_opened_at_once_share_one_database(database_url):
@@ -73,7 +73,7 @@ def test_a_schema_from_a_newer_release_is_refused(tmp_path):
 
 def test_a_full_database_refuses_the_write_and_keeps_the_rest(store):
     kept = store.jobs.submit(URL, body())
-    with store._database.read() as connection:
+    with store.database.read() as connection:
         connection.exec_driver_sql("PRAGMA max_page_count = 1")
     with pytest.raises(Unavailable, match="full"):
         store.jobs.submit(URL, body("x" * 100_000))
@@ -90,7 +90,7 @@ def test_wal_is_not_used_on_a_network_file_system():
 def test_no_statement_scans_or_sorts_a_big_table(store, clock, catch_up):
     seen = {}
 
-    @event.listens_for(store._database.engine, "before_cursor_execute")
+    @event.listens_for(store.database.engine, "before_cursor_execute")
     def record(_connection, _cursor, statement, parameters, _context, many):
         if statement.startswith(("SELECT", "UPDATE", "DELETE")):
             seen[statement] = parameters[0] if many else parameters
@@ -110,7 +110,7 @@ def test_no_statement_scans_or_sorts_a_big_table(store, clock, catch_up):
     assert len(parse(store.batches.results(batch_id))) == 11
 
     big = "(jobs|requests|results|file_chunks)"
-    with store._database.read() as connection:
+    with store.database.read() as connection:
         for statement, parameters in list(seen.items()):
             rows = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)
             plan = "\n".join(row.detail for row in rows)

@@ -12,7 +12,7 @@ from tests.store.actors import URL, FakeWorker, lines, upload
 
 
 def stored_chunks(store):
-    with store._database.read() as connection:
+    with store.database.read() as connection:
         return connection.scalar(select(func.count()).select_from(file_chunks))
 
 

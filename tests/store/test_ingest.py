@@ -41,7 +41,7 @@ def errors(store, data):
     assert batch.status == "failed" and batch.failed_at
     assert counts(store, batch.id) == (0, 0, 0)
     assert list(store.batches.results(batch.id)) == []
-    with store._database.read() as connection:
+    with store.database.read() as connection:
         for table in (tables.jobs, tables.requests, tables.results, tables.queues):
             assert connection.execute(select(table)).all() == []
     return [(error.line, error.code) for error in batch.errors.data]

@@ -90,7 +90,7 @@ class History:
         self.random.choice(rare + [self.poll, self.report, self.chore] * 4)()
 
     def check(self):
-        with self.store._database.read() as connection:
+        with self.store.database.read() as connection:
             jobs, queues, results, batches, workers = (
                 connection.execute(select(getattr(tables, name))).all()
                 for name in ("jobs", "queues", "results", "batches", "workers")

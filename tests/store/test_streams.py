@@ -30,7 +30,7 @@ def test_progress_is_passed_on_and_only_reads_the_database(store, worker, news):
     (lease,) = worker.held
     statements = []
     event.listen(
-        store._database.engine, "before_cursor_execute", lambda *call: statements.append(call[2])
+        store.database.engine, "before_cursor_execute", lambda *call: statements.append(call[2])
     )
     assert progress(worker, lease) == []
     assert heard(news) == [Chunks(lease, 3, [b'{"n":3}'])]

@@ -14,7 +14,7 @@ from tests.store.actors import LEASE, URL, FakeWorker, body, counts, line, lines
 
 
 def crashes(store):
-    with store._database.read() as connection:
+    with store.database.read() as connection:
         return connection.scalars(select(jobs.c.crashes)).all()
 
 

@@ -15,6 +15,7 @@ def upgrade() -> None:
         sa.Column("id", Id, nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("chore", sa.Text(), nullable=True),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("endpoint", sa.Text(), nullable=False),
         sa.Column("input_file_id", Id, nullable=False),
         sa.Column("output_file_id", Id, nullable=True),
@@ -45,6 +46,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("batches_by_deadline", "batches", ["status", "expires_at"], unique=False)
+    op.create_index("batches_by_owner", "batches", ["owner", "id"], unique=False)
     op.create_index(
         "batches_with_chores",
         "batches",
@@ -64,14 +66,17 @@ def upgrade() -> None:
         "files",
         sa.Column("id", Id, nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("filename", sa.LargeBinary(), nullable=False),
         sa.Column("purpose", sa.Text(), nullable=False),
         sa.Column("bytes", sa.BigInteger(), nullable=False),
+        sa.Column("lines", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
         sa.Column("batch_id", Id, nullable=True),
         sa.Column("shows_failures", sa.Boolean(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("files_by_owner", "files", ["owner", "id"], unique=False)
     op.create_index("files_by_state", "files", ["state", "id"], unique=False)
     op.create_table(
         "jobs",
@@ -136,6 +141,7 @@ def upgrade() -> None:
         "queues",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
         sa.Column("batch_id", Id, nullable=True),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("url", sa.Text(), nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("needs", sa.Text(), nullable=False),
