@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 
 import psutil
 
@@ -56,11 +57,11 @@ def reserved_port():
 class Process:
     """An `inferq` command in the background, with its output in a file."""
 
-    def __init__(self, arguments, log_path, variables):
+    def __init__(self, arguments, log_path, variables, command=INFERQ):
         self._log_path = log_path
         with log_path.open("wb") as log:
             self.popen = subprocess.Popen(
-                [*INFERQ, *map(str, arguments)],
+                [*command, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -115,6 +116,13 @@ class Processes:
     def start(self, *arguments, **variables):
         log_path = self._folder / f"{arguments[0]}-{next(self._numbers)}.log"
         self._started.append(Process(arguments, log_path, variables))
+        return self._started[-1]
+
+    def module(self, name, *arguments, **variables):
+        """Run one of the tests' own modules as a program."""
+        log_path = self._folder / f"{name}-{next(self._numbers)}.log"
+        variables = {"PYTHONPATH": str(Path(__file__).parent.parent), **variables}
+        self._started.append(Process(arguments, log_path, variables, (sys.executable, "-m", name)))
         return self._started[-1]
 
     def serve(self, *arguments, port=0, **variables):

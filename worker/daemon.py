@@ -4,7 +4,9 @@ import os
 import signal
 import socket
 import threading
+import time
 import uuid
+from collections.abc import Callable
 from types import FrameType
 
 from loguru import logger
@@ -15,14 +17,29 @@ from coordinator.protocol.work import Assignment, Outcome, WorkerState
 from worker.backends.interface import Backend
 from worker.exchange import Exchange
 from worker.options import WorkerOptions
+from worker.watchdog import Watchdog
 
 _PATIENCE_SECONDS = 10.0
 """How long a leaving worker tries to reach a coordinator that does not answer."""
+_CHECKPOINT_SECONDS = 5.0
+"""About the most work that a killed worker loses."""
 
 
-def run_worker(url: str, options: WorkerOptions, api_key: str | None = None) -> int:
+Load = Callable[[WorkerOptions], Backend]
+
+
+def load_backend(options: WorkerOptions) -> Backend:
+    # Imported here, so that the worker is listed during the seconds that torch takes.
+    from worker.backends.local import LocalBackend
+
+    return LocalBackend(options)
+
+
+def run_worker(
+    url: str, options: WorkerOptions, api_key: str | None = None, load: Load = load_backend
+) -> int:
     """Work until `break`, SIGTERM or SIGINT, and give the exit code. Needs the main thread."""
-    return _Daemon(url, options, api_key).run()
+    return _Daemon(url, options, api_key).run(load)
 
 
 class _LoadingInterrupted(BaseException):
@@ -40,10 +57,10 @@ class _Daemon:
         self._leaving = False
         self._refusal: InferqError | None = None
 
-    def run(self) -> int:
+    def run(self, load: Load) -> int:
         error = None
         try:
-            self._serve(self._load())
+            self._serve(self._load(load))
         except _LoadingInterrupted:
             pass
         except InferqError as failure:
@@ -57,17 +74,14 @@ class _Daemon:
         logger.log("ERROR" if error else "INFO", "{}", error or f"{self._id} has stopped")
         return 1 if error else 0
 
-    def _load(self) -> Backend:
+    def _load(self, load: Load) -> Backend:
         self._loading = True
         try:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self._on_signal)
             self._exchange.start()
             logger.info("{} is loading {}", self._id, self._options.model)
-            # Imported here, so that the worker is listed during the seconds that torch takes.
-            from worker.backends.local import LocalBackend
-
-            return LocalBackend(self._options)
+            return load(self._options)
         except Exception as error:
             if self._leaving:
                 raise _LoadingInterrupted from error
@@ -78,26 +92,48 @@ class _Daemon:
     def _serve(self, backend: Backend) -> None:
         logger.info("{} is ready: {}", self._id, backend.details())
         self._exchange.update(0, status="ready", capabilities=sorted(backend.capabilities))
-        inbox = self._exchange.inbox
+        watchdog = Watchdog(self._options.stall_seconds, self._on_stall)
+        exchange, saved_at = self._exchange, time.monotonic()
         while not self._leaving:
-            self._exchange.update(backend.room, details=self._whereabouts | backend.details())
-            if inbox.empty() and not backend.idle:
-                self._exchange.deliver(backend.events())
+            exchange.update(backend.room, details=self._whereabouts | backend.details())
+            if backend.idle or not exchange.inbox.empty():
+                self._read_inbox(backend, watchdog)
                 continue
-            for _ in range(max(1, inbox.qsize())):
-                match inbox.get():
-                    case None:
-                        pass
-                    case Assignment() as job:
+            with watchdog.watching():
+                exchange.deliver(backend.events())
+            if time.monotonic() - saved_at > min(_CHECKPOINT_SECONDS, exchange.lease_seconds / 3):
+                exchange.save(backend.checkpoints())
+                saved_at = time.monotonic()
+        exchange.save(backend.checkpoints())
+
+    def _read_inbox(self, backend: Backend, watchdog: Watchdog) -> None:
+        """Obey all that is there, or else wait for something."""
+        for _ in range(max(1, self._exchange.inbox.qsize())):
+            match self._exchange.inbox.get():
+                case None:
+                    pass
+                case Assignment() as job:
+                    with watchdog.watching():
                         self._add(backend, job)
-                    case lease:
-                        backend.abort(lease)
+                case lease:
+                    backend.abort(lease)
 
     def _add(self, backend: Backend, job: Assignment) -> None:
         try:
             backend.add(job)
         except ApiError as refusal:
             self._exchange.deliver([Outcome.failure(job.lease, refusal)])
+        except Exception as error:
+            # Nothing of the job has reached the engine, so the others are unharmed.
+            logger.exception("Job {} could not be read", job.lease.job)
+            failure = ApiError(f"The worker could not read the request: {_one_line(error)}")
+            self._exchange.deliver([Outcome.failure(job.lease, failure)])
+
+    def _on_stall(self) -> None:
+        error = f"The engine has stalled for {self._options.stall_seconds:g} s"
+        logger.error(error)
+        self._exchange.close("failed", error, _PATIENCE_SECONDS)
+        os._exit(1)  # The main thread is stuck, so nothing gentler would end the process.
 
     def _on_break(self, refusal: InferqError | None) -> None:
         self._refusal = self._refusal or refusal

@@ -7,17 +7,19 @@ until the coordinator has acknowledged them.
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Literal, TypeVar
 
 from loguru import logger
 
 from coordinator.client import WorkerClient
-from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest, Unreachable
+from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest, TooLarge, Unreachable
 from coordinator.protocol.work import (
     MAX_HELD_JOBS,
     MAX_POLL_SECONDS,
     Assignment,
+    Checkpoint,
     Instruction,
     Lease,
     Outcome,
@@ -45,6 +47,7 @@ class Exchange:
         """`on_break` is called from another thread, with the refusal if one ended the worker."""
         self.inbox: SimpleQueue[Assignment | Lease | None] = SimpleQueue()
         """Jobs to add and leases to abort. `None` only wakes the reader."""
+        self.lease_seconds = float("inf")
         self._client = client
         self._on_break = on_break
         self._changed = threading.Condition()
@@ -52,6 +55,7 @@ class Exchange:
         self._room = 0
         self._held: set[Lease] = set()
         self._unsent: list[Event] = []
+        self._unsaved: dict[Lease, Checkpoint] = {}
         self._closed = False
         self._in_touch = True
 
@@ -73,6 +77,12 @@ class Exchange:
                 self._unsent += events
                 self._changed.notify_all()
 
+    def save(self, checkpoints: list[Checkpoint]) -> None:
+        """Through an outage, only each job's newest is kept."""
+        with self._changed:
+            self._unsaved.update({each.lease: each for each in checkpoints})
+            self._changed.notify_all()
+
     def close(
         self, status: Literal["stopped", "failed"], error: str | None, patience: float
     ) -> None:
@@ -80,7 +90,7 @@ class Exchange:
         deadline = time.monotonic() + patience
         self.update(0, status="draining")
         with self._changed:
-            self._changed.wait_for(lambda: not self._unsent, patience)
+            self._changed.wait_for(lambda: not (self._unsent or self._unsaved), patience)
             self._closed = True
             self._changed.notify_all()
         state = self._state.model_copy(update={"status": status, "error": error})
@@ -108,6 +118,7 @@ class Exchange:
 
     def _poll_forever(self) -> None:
         while instruction := self._persist(self._poll):
+            self.lease_seconds = instruction.lease_seconds
             with self._changed:
                 if self._closed:
                     return
@@ -136,15 +147,22 @@ class Exchange:
     def _report_forever(self) -> None:
         while self._persist(self._report):
             with self._changed:
-                self._changed.wait_for(lambda: self._unsent or self._closed)
+                self._changed.wait_for(lambda: self._unsent or self._unsaved or self._closed)
 
     def _report(self) -> bool:
         with self._changed:
             events = self._unsent[:_EVENTS_A_REPORT]
+            checkpoints = list(self._unsaved.values())
         if events:
             self._send(events)
+        if checkpoints:
+            with suppress(TooLarge):  # Without them, work is only repeated.
+                self._client.report(Report(checkpoints=checkpoints))
         with self._changed:
             del self._unsent[: len(events)]
+            for checkpoint in checkpoints:
+                if self._unsaved.get(checkpoint.lease) is checkpoint:
+                    del self._unsaved[checkpoint.lease]
             self._changed.notify_all()
         return True
 

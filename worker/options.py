@@ -12,3 +12,5 @@ class WorkerOptions:
     threads: int | None = None
     kv_cache_bytes: int | None = None
     """The size of the KV pool; by default it follows from the device's memory."""
+    stall_seconds: float = 600.0
+    """A worker whose engine spends this long on one step gives up its jobs and exits."""

@@ -51,6 +51,16 @@ class Poll(BaseModel):
     """How long the reply may wait for news. The coordinator cuts it to a third of a lease."""
 
 
+class Checkpoint(BaseModel):
+    """How far a job has come. A later one replaces an earlier one."""
+
+    lease: Lease
+    fingerprint: str
+    """Of the model that generated the tokens. A worker with another one starts over."""
+    tokens: list[list[int]]
+    """What each of the job's sequences has generated."""
+
+
 class Assignment(BaseModel):
     lease: Lease
     url: str
@@ -60,6 +70,8 @@ class Assignment(BaseModel):
     created_at: int
     urgent: bool = False
     """A caller is waiting, so the job goes ahead of those that the worker already holds."""
+    checkpoint: Checkpoint | None = None
+    """The last one of an earlier attempt."""
 
 
 class Instruction(BaseModel):
@@ -97,6 +109,7 @@ class Report(BaseModel):
     outcomes: list[Outcome] = []
     progress: list[Progress] = []
     """In order. One lease may have several, and a repeated report repeats them."""
+    checkpoints: list[Checkpoint] = []
 
 
 class Receipt(BaseModel):

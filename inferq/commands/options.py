@@ -89,11 +89,13 @@ def _worker_flags(
             help="Memory for the KV pool, such as 512MB.",
         ),
     ] = None,
+    stall_seconds: Annotated[
+        float,
+        option("--stall-seconds", min=1, metavar="S", help="Exit if one step takes this long."),
+    ] = WorkerOptions.stall_seconds,
 ) -> WorkerOptions | None:
     """A parameter for each field of `WorkerOptions`, under the same name."""
-    if not model:
-        return None
-    return WorkerOptions(model=model, dtype=dtype, threads=threads, kv_cache_bytes=kv_cache_bytes)
+    return WorkerOptions(**locals()) if model else None
 
 
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:

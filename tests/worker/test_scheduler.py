@@ -57,7 +57,8 @@ class Simulation:
         for sequence in advanced:
             sequence.append((sum(sequence.tokens) + sequence.choice // 2) % 3)
             if sequence.unscored:
-                sequence.add_score().top = sequence.tokens[:-1]
+                sequence.scores.append(sequence.new_score(sequence.tokens[-1]))
+                sequence.scores[-1].top = sequence.tokens[:-1]
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
         self._check_holders()

@@ -3,7 +3,7 @@
 from typing import Any, Protocol
 
 from coordinator.protocol.capabilities import Capability
-from coordinator.protocol.work import Assignment, Lease, Outcome, Progress
+from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome, Progress
 
 Event = Progress | Outcome
 
@@ -33,3 +33,6 @@ class Backend(Protocol):
 
     def events(self) -> list[Event]:
         """Do a short piece of work, and give what came of it."""
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Of the jobs that have come further since the last call."""

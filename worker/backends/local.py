@@ -7,7 +7,7 @@ import transformers
 from loguru import logger
 
 from coordinator.protocol.capabilities import Capability
-from coordinator.protocol.work import Assignment, Lease, Outcome
+from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome
 from worker.backends.interface import Event
 from worker.engine.sequence import Sequence
 from worker.engine.startup import start_engine
@@ -65,7 +65,7 @@ class LocalBackend:
     def add(self, job: Assignment) -> None:
         generation = self._by_lease[job.lease] = Generation(job, self._model)
         self._by_sequence.update(dict.fromkeys(generation.transcripts, generation))
-        for choices in generation.groups:
+        for choices in generation.starts:
             self._engine.add(choices)
 
     def abort(self, lease: Lease) -> None:
@@ -87,3 +87,6 @@ class LocalBackend:
             if isinstance(event, Outcome):
                 self.abort(event.lease)
         return events
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [found for each in self._by_lease.values() if (found := each.checkpoint())]

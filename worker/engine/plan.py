@@ -21,6 +21,7 @@ def _diverges(sequence: Sequence) -> bool:
 
 class Plan:
     def __init__(self, pool: BlockPool) -> None:
+        self.sequences: list[Sequence] = []
         self.sampled: list[Sequence] = []
         """The sequences that get a token. The step's first logit rows are theirs."""
         self.scores: list[Score] = []
@@ -51,7 +52,8 @@ class Plan:
         # The logits at one position score the token at the next.
         for position in range(sequence.unscored.start - 1, min(end, len(sequence.tokens) - 1)):
             self._scored_rows.append(len(self._tokens) + position - start)
-            self.scores.append(sequence.add_score())
+            self.scores.append(sequence.new_score(sequence.tokens[position + 1]))
+            sequence.scores.append(self.scores[-1])
         while sequence.computed < end:
             offset = sequence.computed % BLOCK_SIZE
             if offset == 0:
@@ -65,6 +67,7 @@ class Plan:
             self._slots += range(slot, slot + len(tokens))
             self._tokens += tokens
             sequence.computed = stop
+        self.sequences.append(sequence)
         self._positions += range(start, end)
         self._starts.append(len(self._tokens))
         self._tables.append([block.number for block in sequence.blocks])

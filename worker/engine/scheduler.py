@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from itertools import takewhile
 
 from worker.engine.block_pool import BlockPool, blocks_for
 from worker.engine.plan import Plan, blocks_needed
@@ -39,15 +40,24 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         place = _urgent_count(self.waiting) if sequence.urgent else len(self.waiting)
-        self.waiting.insert(place, sequence)
+        self._enqueue(place, sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended or is no longer wanted, wherever it is."""
         if sequence.blocks:
             self.running.remove(sequence)
             self._release(sequence)
-        elif not sequence.finish_reason and sequence in self.waiting:
+        elif sequence.queued:
+            sequence.queued = False
             self.waiting.remove(sequence)
+
+    def start_over(self) -> None:
+        """After a step that failed: forget the cache and the scores that it was to fill."""
+        while self.running:
+            self._evict_last()
+        self.pool = BlockPool(self.pool.size)
+        for sequence in self.waiting:
+            sequence.scores = list(takewhile(lambda s: s.logprob is not None, sequence.scores))
 
     def fork(self, leader: Sequence) -> list[Sequence]:
         """Start the followers of a sequence whose prompt has just been computed."""
@@ -71,6 +81,7 @@ class Scheduler:
                 return plan
         while self.waiting and self._has_room(plan) and self._admit():
             sequence = self.waiting.popleft()
+            sequence.queued = False
             self.running.insert(
                 _urgent_count(self.running) if sequence.urgent else len(self.running), sequence
             )
@@ -107,7 +118,7 @@ class Scheduler:
             self._release(sequence)
             return False
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         return True
 
     def _take_from_cache(self, sequence: Sequence) -> None:
@@ -141,9 +152,13 @@ class Scheduler:
     def _evict_last(self) -> Sequence:
         sequence = self.running.pop()
         self._release(sequence)
-        self.waiting.insert(0 if sequence.urgent else _urgent_count(self.waiting), sequence)
+        self._enqueue(0 if sequence.urgent else _urgent_count(self.waiting), sequence)
         self.evictions += 1
         return sequence
+
+    def _enqueue(self, place: int, sequence: Sequence) -> None:
+        sequence.queued = True
+        self.waiting.insert(place, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

@@ -61,6 +61,7 @@ class Sequence:
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
+    """One that is added with this set is only computed, for the sake of its scores."""
     error: str | None = None
     """Why the sequence was given up. Its `finish_reason` is then set too."""
     cached_tokens: int | None = None
@@ -68,6 +69,8 @@ class Sequence:
     scores: list[Score] = field(default_factory=list)
     """Of consecutive tokens, from `first_scored` on."""
 
+    queued: bool = False
+    """Whether it is in the scheduler's waiting line."""
     blocks: list[Block] = field(default_factory=list)
     computed: int = 0
     """How many leading tokens have their keys and values in `blocks`."""
@@ -76,6 +79,8 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        if self.sampling.max_tokens == 0:
+            self.finish_reason = "length"
 
     @property
     def generated(self) -> int:
@@ -96,10 +101,8 @@ class Sequence:
         index = position - self.first_scored
         return self.scores[index] if 0 <= index < len(self.scores) else None
 
-    def add_score(self) -> Score:
-        """Make the score of the first unscored token, for the caller to have filled."""
-        self.scores.append(Score(self.tokens[self.unscored[0]], self.sampling.top_logprobs or 0))
-        return self.scores[-1]
+    def new_score(self, token: int) -> Score:
+        return Score(token, self.sampling.top_logprobs or 0)
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

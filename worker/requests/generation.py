@@ -6,7 +6,7 @@ from typing import Any
 from coordinator.protocol.chat import ChatRequest
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.requests import parse_request
-from coordinator.protocol.work import Assignment, Outcome, Progress
+from coordinator.protocol.work import Assignment, Checkpoint, Outcome, Progress
 from worker.engine.sequence import Sampling, Sequence
 from worker.requests.chat import ChatRoute
 from worker.requests.completions import CompletionRoute
@@ -42,6 +42,21 @@ class Generation:
         self._chunks: list[dict[str, Any]] = []
         self._chunks_sent = 0
         self._error: str | None = None
+        self._checkpointed = 0
+        self.starts = self._resume(job.checkpoint) or self.groups
+        """What to add to the engine: lists of sequences that have the same tokens so far."""
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The tokens so far, if there are more than at the last call.
+
+        A stream has none. It can only start again if nothing was sent, and so starts over.
+        """
+        generated = sum(sequence.generated for sequence in self.transcripts)
+        if generated == self._checkpointed or self._request.stream:
+            return None
+        self._checkpointed = generated
+        tokens = [sequence.tokens[sequence.prompt_length :] for sequence in self.transcripts]
+        return Checkpoint(lease=self.job.lease, fingerprint=self._model.fingerprint, tokens=tokens)
 
     def advance(self, sequence: Sequence) -> None:
         """Take in a sequence's new tokens. At a stop string, this ends the sequence."""
@@ -54,15 +69,45 @@ class Generation:
     def event(self) -> Progress | Outcome | None:
         """What there is to tell since the last call. After an outcome the job is over."""
         if self._error:
-            structure = self._request.structure
-            error = InvalidRequest(self._error, param=structure.param if structure else "tools")
-            return Outcome.failure(self.job.lease, error)
+            return Outcome.failure(self.job.lease, InvalidRequest(self._error, param=self._culprit))
         if not self._unfinished:
             return self._outcome()
         first, self._chunks_sent = self._chunks_sent, len(self._chunks)
         if first == len(self._chunks):
             return None
         return Progress(lease=self.job.lease, first=first, chunks=self._chunks[first:])
+
+    @property
+    def _culprit(self) -> str:
+        """The parameter to blame when the engine gives a sequence up."""
+        if structure := self._request.structure:
+            return structure.param
+        return "tools" if self._route.new_constraint else self._route.prompt_param
+
+    def _resume(self, checkpoint: Checkpoint | None) -> list[list[Sequence]]:
+        """Replay a checkpoint's tokens, which brings back grammars, stop strings and endings."""
+        if not checkpoint or not self._fits(checkpoint):
+            return []
+        for sequence, tokens in zip(self.transcripts, checkpoint.tokens, strict=True):
+            sequence.tokens = list(sequence.tokens)
+            for token in tokens:
+                sequence.append(token)
+            self.transcripts[sequence].advance()
+            self._checkpointed += len(tokens)
+        starts = []
+        for group in self.groups:
+            started = any(sequence.generated for sequence in group)
+            starts += [[sequence] for sequence in group] if started else [group]
+        return starts
+
+    def _fits(self, checkpoint: Checkpoint) -> bool:
+        if checkpoint.fingerprint != self._model.fingerprint:
+            return False
+        if len(checkpoint.tokens) != len(self.transcripts):
+            return False
+        # Another worker may have had a longer context.
+        pairs = zip(self.transcripts, checkpoint.tokens, strict=True)
+        return all(len(tokens) <= sequence.sampling.max_tokens for sequence, tokens in pairs)
 
     def _sampling(self) -> Sampling:
         request, route, vocabulary = self._request, self._route, self._model.vocabulary
