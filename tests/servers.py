@@ -1,6 +1,7 @@
 """Real PostgreSQL and Redis servers on loopback, and fixtures that any conftest can import."""
 
 import os
+import pwd
 import shutil
 import signal
 import socket
@@ -118,8 +119,9 @@ class Postgres(Server):
         data = self.folder.resolve() / "data"
         data.mkdir(mode=0o700, exist_ok=True)
         if os.geteuid() == 0:  # PostgreSQL refuses root.
-            shutil.chown(data, "nobody")
-            options |= {"user": "nobody", "extra_groups": []}
+            nobody = pwd.getpwnam("nobody")
+            os.chown(data, nobody.pw_uid, nobody.pw_gid)
+            options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             _let_others_reach(data)
         if not (data / "PG_VERSION").exists():
             initdb = [self.binaries() / "initdb", "-D", data, "-U", "inferq", "-A", "trust"]
