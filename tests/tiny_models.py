@@ -6,6 +6,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 CONTEXT_LENGTH = 512
 EOS = "<|end|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '<|' + message.role + '|>\\n' + message.content + eos_token + '\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
 
 _CORPUS = """The teacher found the old garden near the river. A student opened the small window and
 watched the quiet village. Answer the question: yes or no, true or false, positive or negative."""
@@ -24,7 +30,7 @@ _FAMILIES = {
 }
 
 
-def tiny_tokenizer():
+def tiny_tokenizer(chat_template=CHAT_TEMPLATE):
     """Byte-level BPE, so it can write any text, and split any character between tokens."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -36,7 +42,9 @@ def tiny_tokenizer():
         show_progress=False,
     )
     tokenizer.train_from_iterator([_CORPUS], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=EOS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=EOS, chat_template=chat_template
+    )
 
 
 def save_tiny_model(family, folder, tokenizer=None, **settings):

@@ -23,6 +23,8 @@ class TextPart(Part):
 class FunctionCall(Part):
     name: str
     arguments: str
+    parsed_arguments: Any = None
+    """The SDK's helpers add it, and it says nothing that `arguments` does not."""
 
 
 class ToolCall(Part):
@@ -109,6 +111,10 @@ class ChatRequest(GenerationRequest):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    @property
+    def offers_tools(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
 
     def shared_prefix(self) -> str:
         names = [tool.function.name for tool in self.tools]
