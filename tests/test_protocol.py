@@ -56,3 +56,22 @@ def test_nulls_whole_floats_and_spelled_out_defaults_leave_a_completion_plain():
 def test_needs_name_the_parameter_that_asks():
     needs = parse(prompt=[1], logprobs=0, stop="x", max_tokens=0).needs()
     assert sorted(needs.values()) == ["logprobs", "max_tokens", "prompt", "stop"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda keys: keys,
+        lambda keys: {"logit_bias": keys},
+        lambda keys: {"messages": HELLO, "metadata": keys},
+        lambda keys: {"messages": HELLO, "modalities": [*keys]},
+        lambda keys: {"messages": [*keys][:16_000]},
+        lambda keys: {"messages": [{"role": "user", "content": [*keys]}]},
+        lambda keys: {"messages": [{"role": "assistant", "tool_calls": [*keys]}]},
+    ],
+)
+def test_a_body_of_many_faults_is_not_read_to_its_end(make):
+    body = make({f"x{number}": 1 for number in range(20_000)})
+    with pytest.raises(InvalidRequest) as refusal:
+        parse(**body)
+    assert refusal.value.__context__.error_count() == 1

@@ -41,9 +41,11 @@ def _as_parts(content: Any) -> Any:
 
 class Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[TextPart] | None, BeforeValidator(_as_parts)] = None
+    content: Annotated[
+        Annotated[list[TextPart], Field(fail_fast=True)] | None, BeforeValidator(_as_parts)
+    ] = None
     name: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
     annotations: list[Any] = Field(default=[], max_length=0)
     """The SDK's own messages have it, empty, when they are sent back."""
@@ -81,7 +83,7 @@ class NamedTool(Part):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(default=None, ge=0)
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
@@ -95,12 +97,12 @@ class ChatRequest(GenerationRequest):
     parallel_tool_calls: bool = True
 
     # Hints and labels that change no output, and values that ask for what inferq does anyway.
-    metadata: dict[str, str] | None = None
+    metadata: dict[str, str] | None = Field(default=None, fail_fast=True)
     prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
-    modalities: list[Literal["text"]] = ["text"]
+    modalities: list[Literal["text"]] = Field(default=["text"], fail_fast=True)
 
     CAPABILITIES: ClassVar[dict[str, Capability]] = GenerationRequest.CAPABILITIES | {
         "messages": Capability.CHAT,

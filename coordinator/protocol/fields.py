@@ -6,6 +6,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from coordinator.protocol.errors import InvalidRequest
 
+# pydantic keeps a kilobyte for each fault that it finds. So a list or dict that has no low
+# `max_length` has `fail_fast`, and an object with more keys than any has fields is not looked into.
+_MAX_KEYS = 128
+
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 
 as_list = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
@@ -22,6 +26,8 @@ class Part(BaseModel):
     def _tidy(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MAX_KEYS:
+            raise ValueError(f"an object has {_MAX_KEYS} parameters at most")
         # pandas writes 16.0 in a column that has gaps.
         return {
             name: int(value) if type(value) is float and _is_exact_integer(value) else value

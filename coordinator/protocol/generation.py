@@ -34,7 +34,9 @@ class GenerationRequest(StructuredParameters):
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, gt=0)
-    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, fail_fast=True
+    )
     min_tokens: int = Field(default=0, ge=0)
     ignore_eos: bool = False
     stop: Annotated[list[StopString], Field(max_length=MAX_STOPS), as_list] = []
