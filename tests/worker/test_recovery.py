@@ -58,7 +58,9 @@ def assert_alike(actual, expected):
         for pair in zip(actual, expected, strict=True):
             assert_alike(*pair)
     else:
-        assert actual == (pytest.approx(expected, abs=1e-3) if type(expected) is float else expected)
+        assert actual == (
+            pytest.approx(expected, abs=1e-3) if type(expected) is float else expected
+        )
 
 
 @pytest.mark.parametrize("name", REQUESTS)
@@ -70,7 +72,9 @@ def test_a_resumed_job_gives_what_it_would_have_given_undisturbed(first, second,
         [outcome], remaining = finish(second, resumed)
         assert remaining == steps - done
         assert_alike(outcome.result["choices"], undisturbed.result["choices"])
-        assert outcome.result["usage"]["total_tokens"] == undisturbed.result["usage"]["total_tokens"]
+        assert (
+            outcome.result["usage"]["total_tokens"] == undisturbed.result["usage"]["total_tokens"]
+        )
 
 
 def test_the_checkpoint_of_another_model_is_not_used(first):

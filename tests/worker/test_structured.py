@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.structured import Structure
-from tests.tiny_models import tiny_tokenizer
+from tests.tiny_models import save_tiny_model, tiny_tokenizer
 from tests.worker.backends import complete, make_backend, stream
 from tests.worker.sentencepiece_style import sentencepiece_tokenizer
 from worker.requests.grammar import Grammars, json_rule
@@ -293,3 +293,12 @@ def test_prose_around_json_keeps_its_digits_and_its_quotes_mean_nothing():
 def test_choices_have_a_limit_on_their_total_size(backend):
     with pytest.raises(InvalidRequest, match="together"):
         sample(backend, guided_choice=["a" * 60_000] * 20)
+
+
+def test_chat_on_sentencepiece_keeps_a_leading_space(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    backend = make_backend(save_tiny_model("llama", tmp_path, tokenizer=tokenizer))
+    body = {"messages": [{"role": "user", "content": "Well?"}], "n": 16, "temperature": 2}
+    reply = complete(backend, guided_choice=["yes", " no"], **body)
+    assert {choice["message"]["content"] for choice in reply["choices"]} == {"yes", " no"}
