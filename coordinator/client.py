@@ -1,14 +1,15 @@
 """HTTP clients of a coordinator: `Client` for users and `WorkerClient` for workers.
 
 A refusal raises the `ApiError` that its status stands for, and no answer raises `Unreachable`.
-Nothing is retried here, since only the caller knows whether a repeat is safe.
+Only the calls that create something are repeated here, under an `Idempotency-Key`.
 """
 
 import io
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
@@ -17,7 +18,13 @@ from urllib.parse import quote
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from coordinator.protocol.errors import ErrorDetail, InferqError, Unreachable, error_from_reply
+from coordinator.protocol.errors import (
+    ErrorDetail,
+    InferqError,
+    Unavailable,
+    Unreachable,
+    error_from_reply,
+)
 from coordinator.protocol.records import Batch, File, Job, Model, Page, Worker
 from coordinator.protocol.requests import COMPLETIONS_URL
 from coordinator.protocol.work import MAX_POLL_SECONDS, Instruction, Poll, Receipt, Report
@@ -28,8 +35,10 @@ DEFAULT_URL = "http://127.0.0.1:5000"
 
 _LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 _TIMEOUT = httpx.Timeout(MAX_POLL_SECONDS + 30, connect=10)
+_COPY_TIMEOUT = httpx.Timeout(900, connect=10)
 _JSON = {"content-type": "application/json"}
 _PAGE_SIZE = 100
+_REPEAT_PAUSES = (0.25, 1.0, 2.0, 4.0)
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -45,6 +54,9 @@ class _Connection:
         # People paste the `base_url` that they give to the OpenAI SDK.
         self.url = url.rstrip("/").removesuffix("/v1")
         base = _parse_url(self.url)
+        api_key = (api_key or "").strip()
+        if not (api_key.isascii() and api_key.isprintable()):
+            raise InferqError("The API key has a character that no key has. Copy it again.")
         self._http = httpx.Client(
             base_url=base,
             headers={"authorization": f"Bearer {api_key}"} if api_key else None,
@@ -103,10 +115,17 @@ class Client(_Connection):
     def __init__(self, url: str = DEFAULT_URL, api_key: str | None = None) -> None:
         super().__init__(url, api_key)
 
-    def submit(self, body: Mapping[str, Any], url: str = COMPLETIONS_URL, priority: int = 0) -> Job:
+    def submit(
+        self,
+        body: Mapping[str, Any],
+        url: str = COMPLETIONS_URL,
+        priority: int = 0,
+        *,
+        idempotency_key: str | None = None,
+    ) -> Job:
         """Queue one request and return at once. A higher priority runs sooner."""
         submission = {"url": url, "body": dict(body), "priority": priority}
-        return self._post(Job, "/v1/jobs", json.dumps(submission))
+        return self._create(Job, "/v1/jobs", idempotency_key, content=json.dumps(submission))
 
     def job(self, id: str) -> Job:
         return self._call(Job, "GET", _path("jobs", id))
@@ -129,14 +148,25 @@ class Client(_Connection):
     def cancel_job(self, id: str) -> Job:
         return self._call(Job, "POST", _path("jobs", id) + "/cancel")
 
-    def upload(self, file: str | os.PathLike[str] | IO[bytes], filename: str | None = None) -> File:
+    def upload(
+        self,
+        file: str | os.PathLike[str] | IO[bytes],
+        filename: str | None = None,
+        *,
+        idempotency_key: str | None = None,
+    ) -> File:
         """Store a JSONL batch file, given as a path or open in binary mode."""
         if isinstance(file, str | os.PathLike):
             with Path(file).open("rb") as opened:
-                return self.upload(opened, filename or Path(file).name)
+                return self.upload(
+                    opened, filename or Path(file).name, idempotency_key=idempotency_key
+                )
         part = (filename or "batch.jsonl", file, "application/jsonl")
         form = {"purpose": "batch"}
-        return self._call(File, "POST", "/v1/files", data=form, files={"file": part})
+        pauses = _REPEAT_PAUSES if file.seekable() else ()  # A pipe cannot be read again.
+        return self._create(
+            File, "/v1/files", idempotency_key, pauses, data=form, files={"file": part}
+        )
 
     def download(self, file_id: str, into: IO[bytes]) -> None:
         """Write a stored file's content to a file that is open in binary mode."""
@@ -149,6 +179,8 @@ class Client(_Connection):
         endpoint: str = COMPLETIONS_URL,
         metadata: Mapping[str, str] | None = None,
         completion_window: str = "24h",
+        *,
+        idempotency_key: str | None = None,
     ) -> Batch:
         order = {
             "input_file_id": file_id,
@@ -156,7 +188,12 @@ class Client(_Connection):
             "metadata": None if metadata is None else dict(metadata),
             "completion_window": completion_window,
         }
-        return self._post(Batch, "/v1/batches", json.dumps(order))
+        return self._create(Batch, "/v1/batches", idempotency_key, content=json.dumps(order))
+
+    def retry_batch(self, id: str, *, idempotency_key: str | None = None) -> Batch:
+        """Start a new batch of the lines that an ended batch did not finish."""
+        path = _path("batches", id) + "/retry"
+        return self._create(Batch, path, idempotency_key, timeout=_COPY_TIMEOUT)
 
     def batch(self, id: str) -> Batch:
         return self._call(Batch, "GET", _path("batches", id))
@@ -190,6 +227,27 @@ class Client(_Connection):
     def models(self) -> list[Model]:
         """The models that live workers name."""
         return self._call(Page[Model], "GET", "/v1/models").data
+
+    def _create(
+        self,
+        reply: type[_Reply],
+        path: str,
+        key: str | None,
+        pauses: Sequence[float] = _REPEAT_PAUSES,
+        **options: Any,
+    ) -> _Reply:
+        """POST, and again after each pause while it is unclear whether that took effect."""
+        headers = {"idempotency-key": uuid.uuid4().hex if key is None else key}
+        options["headers"] = headers | _JSON if "content" in options else headers
+        for repeats, pause in enumerate(pauses):
+            try:
+                return self._call(reply, "POST", path, **options)
+            except (Unreachable, Unavailable) as error:
+                never_sent = isinstance(error.__cause__, httpx.ConnectError | httpx.ConnectTimeout)
+                if never_sent and not repeats:
+                    raise
+            time.sleep(pause)
+        return self._call(reply, "POST", path, **options)
 
     def _list(self, shape: type[Page[_Reply]], path: str) -> Iterator[_Reply]:
         query: dict[str, str | int | None] = {"limit": _PAGE_SIZE}

@@ -4,6 +4,7 @@ python examples/minimal_worker.py --url http://127.0.0.1:5000 --model distilbert
 """
 
 import argparse
+import os
 import time
 from typing import Any
 
@@ -72,7 +73,9 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model)
 
-    with httpx.Client(base_url=args.url, timeout=60) as coordinator:
+    key = os.environ.get("INFERQ_API_KEY")
+    headers = {"authorization": f"Bearer {key}"} if key else None
+    with httpx.Client(base_url=args.url, headers=headers, timeout=60) as coordinator:
         while True:
             instruction = call(coordinator, "GET", f"/eth/instructions/{args.model}/0")[-1]
             if instruction["message"] == "break":

@@ -8,10 +8,13 @@ if TYPE_CHECKING:
     from coordinator.protocol.errors import (
         ApiError,
         Conflict,
+        Forbidden,
         InferqError,
         InvalidRequest,
         NotFound,
+        QueueFull,
         TooLarge,
+        Unauthorized,
         Unavailable,
         Unreachable,
     )
@@ -20,10 +23,13 @@ __all__ = [
     "ApiError",
     "Client",
     "Conflict",
+    "Forbidden",
     "InferqError",
     "InvalidRequest",
     "NotFound",
+    "QueueFull",
     "TooLarge",
+    "Unauthorized",
     "Unavailable",
     "Unreachable",
 ]

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from inferq.commands import queue, run, servers
+from inferq.commands import keys, queue, run, servers
 
 app = typer.Typer(
     help="A durable queue for LLM inference.",
@@ -23,13 +23,16 @@ for command in (
     run.run,
     servers.serve,
     servers.worker,
+    servers.chores,
     queue.submit,
     queue.status,
     queue.results,
     queue.cancel,
+    queue.retry,
     queue.workers,
 ):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:

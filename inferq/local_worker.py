@@ -49,10 +49,12 @@ class LocalWorker:
         return self._process.poll()
 
     def connect(self, url: str, api_key: str | None = None) -> None:
-        """Have the worker load its model and serve this coordinator."""
+        """Have the worker load its model and serve this process's coordinator."""
+        from coordinator.api.access import LOCAL_WORKER_KEY
+
         self._connected = True
         with suppress(BrokenPipeError):  # It has died already, as `exit_code` will tell.
-            self._pipe.write(pickle.dumps((url, self._options, api_key)))
+            self._pipe.write(pickle.dumps((url, self._options, LOCAL_WORKER_KEY)))
 
     def stop(self) -> None:
         """Let it hand its work back, and kill it if it is slow or the user insists."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coordinator.protocol.errors import InferqError, Unavailable, Unreachable
-from coordinator.protocol.records import Batch
+from coordinator.protocol.records import RUN_FIELD, Batch
 from inferq.batches import POLL_SECONDS, create_batch, raise_if_refused
 from inferq.ledger import Ledger
 from inferq.progress import ProgressDisplay
@@ -15,7 +15,6 @@ from inferq.terminal import say
 from inferq.venues import Venue
 from worker.options import WorkerOptions
 
-KEY_FIELD = "inferq_run"
 OUTAGE_SECONDS = 60
 """How long a run outlasts a silent coordinator, which is enough for a restart."""
 
@@ -63,7 +62,7 @@ def run_batch(venue: Venue, source: Path, ledger: Ledger, key: str, fresh: bool 
         served = venue.served_models(ledger.models)
         # A line that no worker could take would wait for ever. The ledger fails it instead.
         lines = (line for line in ledger.lines() if line.model is None or line.model in served)
-        batch = create_batch(venue.client, source, lines, {KEY_FIELD: key})
+        batch = create_batch(venue.client, source, lines, {RUN_FIELD: key})
         earlier_tokens = 0
     else:
         earlier_tokens = batch.usage.output_tokens
@@ -88,7 +87,7 @@ def run_batch(venue: Venue, source: Path, ledger: Ledger, key: str, fresh: bool 
 
 def _earlier_batch(venue: Venue, key: str) -> Batch | None:
     for batch in venue.client.batches():
-        if (batch.metadata or {}).get(KEY_FIELD) == key:
+        if (batch.metadata or {}).get(RUN_FIELD) == key:
             given_up = batch.status in ("failed", "expired", "cancelling", "cancelled")
             return None if given_up else batch
     return None

@@ -7,12 +7,9 @@ from itertools import chain
 from pathlib import Path
 
 from coordinator.client import Client
-from coordinator.protocol.records import Batch
+from coordinator.protocol.records import ROW_FIELD, Batch
 from inferq.batches import create_batch
 from inferq.inputs import Line
-
-ROW_FIELD = "inferq_row"
-"""In a line, beside `body`; and in the metadata of a batch whose lines have it."""
 
 
 def submit_lines(client: Client, source: Path, lines: Iterator[Line]) -> Batch:

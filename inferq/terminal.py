@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from rich.cells import cell_len, set_cell_size
 
@@ -15,6 +16,10 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     """Write one line of commentary."""
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def local_time(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds).isoformat(sep=" ")
 
 
 def print_json(value: object) -> None:

@@ -7,15 +7,20 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 from coordinator.api import batches, files, jobs, simple, workers
+from coordinator.api.access import Gate
+from coordinator.api.origins import OriginGuard
 from coordinator.api.replies import shape_replies
 from coordinator.api.services import Services
 from coordinator.api.wakeups import Wakeups
 from coordinator.store import Store
+from coordinator.store.keys import Keys
 
 _WORKER_THREADS = 8
 
 
-def create_app(store: Store, wakeups: Wakeups) -> FastAPI:
+def create_app(
+    store: Store, wakeups: Wakeups, *, host: str = "127.0.0.1", allow_no_keys: bool = False
+) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[dict[str, Services]]:
         with ThreadPoolExecutor(_WORKER_THREADS, "inferq-work") as worker_threads:
@@ -23,7 +28,8 @@ def create_app(store: Store, wakeups: Wakeups) -> FastAPI:
 
     # With no schema there are no documentation pages either, which load scripts from a CDN.
     app = FastAPI(lifespan=lifespan, openapi_url=None, redirect_slashes=False)
-    shape_replies(app)
+    app.add_middleware(Gate, Keys(store.database), OriginGuard(host, allow_no_keys))
+    shape_replies(app)  # Added last, so it also wraps the gate's refusals.
     # Routes are tried in order, so the busiest come first.
     for module in (workers, jobs, batches, files, simple):
         app.include_router(module.router)

@@ -7,8 +7,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from coordinator.api.parsing import Body, PageQuery, Query, read, read_query
+from coordinator.api.parsing import Body, PageQuery, Query, idempotency_key, read, read_query
 from coordinator.api.services import Injected
+from coordinator.api.webhooks import check_webhook
 from coordinator.protocol.records import Batch, Page
 
 router = APIRouter(prefix="/v1/batches")
@@ -33,6 +34,7 @@ class ResultsQuery(Query):
 @router.post("")
 async def create_batch(request: Request, services: Injected) -> Batch:
     batch = await read(request, NewBatch)
+    check_webhook(request, batch.metadata)
     return await run_in_threadpool(
         services.store.batches.create,
         batch.input_file_id,
@@ -40,6 +42,7 @@ async def create_batch(request: Request, services: Injected) -> Batch:
         batch.completion_window,
         metadata=batch.metadata,
         priority=batch.priority,
+        idempotency_key=idempotency_key(request),
     )
 
 
@@ -57,6 +60,11 @@ def get_batch(batch_id: str, services: Injected) -> Batch:
 @router.post("/{batch_id}/cancel")
 def cancel_batch(batch_id: str, services: Injected) -> Batch:
     return services.store.batches.cancel(batch_id)
+
+
+@router.post("/{batch_id}/retry")
+def retry_batch(batch_id: str, request: Request, services: Injected) -> Batch:
+    return services.store.batches.retry(batch_id, idempotency_key(request))
 
 
 @router.get("/{batch_id}/results")

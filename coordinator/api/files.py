@@ -8,7 +8,15 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 from starlette.datastructures import FormData, UploadFile
 
-from coordinator.api.parsing import MAX_UPLOAD_BYTES, Body, PageQuery, limited, read_query, validate
+from coordinator.api.parsing import (
+    MAX_UPLOAD_BYTES,
+    Body,
+    PageQuery,
+    idempotency_key,
+    limited,
+    read_query,
+    validate,
+)
 from coordinator.api.services import Injected
 from coordinator.protocol.errors import InvalidRequest, Unavailable
 from coordinator.protocol.records import File, Page
@@ -31,6 +39,7 @@ class FilesQuery(PageQuery):
 
 @router.post("")
 async def upload_file(request: Request, services: Injected) -> File:
+    key = idempotency_key(request)
     form = await _read_form(request)
     try:
         upload = validate(Upload, dict(form))
@@ -42,7 +51,7 @@ async def upload_file(request: Request, services: Injected) -> File:
             message = f"The file's name is longer than {MAX_FILENAME_LENGTH} characters."
             raise InvalidRequest(message, param="file", code="invalid_value")
         create = services.store.files.create
-        return await run_in_threadpool(create, filename, upload.purpose, upload.file.file)
+        return await run_in_threadpool(create, filename, upload.purpose, upload.file.file, key)
     finally:
         await form.close()
 

@@ -8,10 +8,19 @@ from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field
 
-from coordinator.api.parsing import Body, PageQuery, Query, read, read_object, read_query
+from coordinator.api.parsing import (
+    Body,
+    PageQuery,
+    Query,
+    idempotency_key,
+    read,
+    read_object,
+    read_query,
+)
 from coordinator.api.replies import job_reply, stopping
 from coordinator.api.services import Injected
 from coordinator.api.streams import StreamedCall
+from coordinator.protocol.fields import invalid
 from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.protocol.requests import EMBEDDINGS_URL, URLS, check_url
 from coordinator.protocol.work import MAX_POLL_SECONDS
@@ -37,7 +46,9 @@ class JobQuery(Query):
 async def submit_job(request: Request, services: Injected) -> Job:
     job = await read(request, Submission)
     submit = services.store.jobs.submit
-    return await run_in_threadpool(submit, job.url, job.body, priority=job.priority)
+    return await run_in_threadpool(
+        submit, job.url, job.body, priority=job.priority, idempotency_key=idempotency_key(request)
+    )
 
 
 @router.get("/v1/jobs")
@@ -67,10 +78,13 @@ def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]
     async def call(request: Request, services: Injected) -> Response:
         check_url(url)
         body = await read_object(request)
+        key = idempotency_key(request)
         if body.get("stream") is True:
+            if key is not None:
+                raise invalid("Idempotency-Key", "a stream cannot be given a second time")
             return StreamedCall(services, url, body)
         jobs = services.store.jobs
-        job = await run_in_threadpool(jobs.submit, url, body, waiting=True)
+        job = await run_in_threadpool(jobs.submit, url, body, waiting=True, idempotency_key=key)
         reply = None
         try:
             with services.wakeups.for_job(job.id, request.receive) as waiter:
@@ -78,7 +92,7 @@ def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]
                     if not await waiter.wait():
                         raise stopping()  # Or the caller has hung up, and nobody reads this.
         finally:
-            if reply is None:
+            if reply is None and key is None:  # A caller with a key may come back for the reply.
                 await run_in_threadpool(jobs.cancel, job.id)
         return job_reply(reply)
 

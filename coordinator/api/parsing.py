@@ -15,6 +15,7 @@ from coordinator.store.encoding import encode
 MAX_BODY_BYTES = 16 * 2**20
 MAX_REPORT_BYTES = 256 * 2**20
 MAX_UPLOAD_BYTES = 4 * 2**30
+MAX_IDEMPOTENCY_KEY_LENGTH = 255
 
 _Shape = TypeVar("_Shape", bound=BaseModel)
 
@@ -76,6 +77,14 @@ async def read(request: Request, shape: type[_Shape], max_bytes: int = MAX_BODY_
 
 def read_query(request: Request, shape: type[_Shape]) -> _Shape:
     return validate(shape, dict(request.query_params))
+
+
+def idempotency_key(request: Request) -> str | None:
+    key = request.headers.get("idempotency-key")
+    if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_LENGTH:
+        message = f"'Idempotency-Key' must be 1 to {MAX_IDEMPOTENCY_KEY_LENGTH} characters."
+        raise InvalidRequest(message, param="Idempotency-Key", code="invalid_value")
+    return key
 
 
 def validate(shape: type[_Shape], fields: dict[str, Any]) -> _Shape:

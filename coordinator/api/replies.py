@@ -12,11 +12,22 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from coordinator.protocol.errors import ApiError, InvalidRequest, Unavailable
+from coordinator.protocol.errors import (
+    ApiError,
+    InvalidRequest,
+    QueueFull,
+    Unauthorized,
+    Unavailable,
+)
 from coordinator.store import Reply
 
 # The OpenAI SDK would repeat a 409, to no use, or a 5xx, and so run or create something twice.
 _DO_NOT_RETRY = {"x-should-retry": "false"}
+_ERROR_HEADERS: dict[type[ApiError], dict[str, str]] = {
+    Unauthorized: {"www-authenticate": "Bearer", **_DO_NOT_RETRY},
+    QueueFull: {"retry-after": "1"},
+    Unavailable: {},
+}
 
 
 def json_reply(
@@ -44,7 +55,7 @@ def shape_replies(app: FastAPI) -> None:
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return _error_reply(error)
+        return error_reply(error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
@@ -53,14 +64,14 @@ def shape_replies(app: FastAPI) -> None:
             404: (f"There is no route {route}.", "unknown_url"),
             405: (f"The method is not allowed: {route}.", "method_not_allowed"),
         }.get(error.status_code, (error.detail, None))
-        reply = _error_reply(InvalidRequest(message, code=code))
+        reply = error_reply(InvalidRequest(message, code=code))
         reply.status_code = error.status_code
         reply.headers.update(error.headers or {})
         return reply
 
 
-def _error_reply(error: ApiError) -> Response:
-    headers = None if isinstance(error, Unavailable) else _DO_NOT_RETRY
+def error_reply(error: ApiError) -> Response:
+    headers = _ERROR_HEADERS.get(type(error), _DO_NOT_RETRY)
     return json_reply(error_body(error), error.status, headers)
 
 
@@ -94,7 +105,7 @@ class _Envelope:
         except asyncio.CancelledError:
             # A stopping server has given up on a slow client. Nothing above awaits this task.
             if not started:
-                await _error_reply(stopping())(scope, receive, stamped)
+                await error_reply(stopping())(scope, receive, stamped)
         except Exception:
             # In mid-reply, only a broken connection tells the client that it has not got it all.
             if started:
@@ -103,4 +114,4 @@ class _Envelope:
             cause = traceback.format_exc()
             logger.error("Request {} to {!r} failed.\n{}", request_id, scope["path"], cause)
             message = f"The coordinator failed. Its log has the cause, under {request_id}."
-            await _error_reply(ApiError(message))(scope, receive, stamped)
+            await error_reply(ApiError(message))(scope, receive, stamped)

@@ -1,15 +1,17 @@
 """What routes are given to work with."""
 
 import asyncio
+import copy
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, TypeVar, TypeVarTuple
 
 from fastapi import Depends, Request
 
 from coordinator.api.wakeups import Wakeups
 from coordinator.store import Store
+from coordinator.store.keys import ANYONE, Caller
 
 _Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
@@ -20,6 +22,16 @@ class Services:
     store: Store
     wakeups: Wakeups
     worker_threads: Executor
+
+    def for_caller(self, caller: Caller) -> "Services":
+        """With a store that holds only this caller's data, so that no route can forget to ask."""
+        if caller is ANYONE:
+            return self
+        store = copy.copy(self.store)
+        store.jobs = store.jobs.for_caller(caller)
+        store.files = store.files.for_caller(caller)
+        store.batches = store.batches.for_caller(caller)
+        return replace(self, store=store)
 
     async def for_worker(
         self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments

@@ -44,6 +44,14 @@ class InvalidRequest(ApiError):
     type = "invalid_request_error"
 
 
+class Unauthorized(InvalidRequest):
+    status = 401
+
+
+class Forbidden(InvalidRequest):
+    status = 403
+
+
 class NotFound(InvalidRequest):
     status = 404
 
@@ -56,12 +64,18 @@ class TooLarge(InvalidRequest):
     status = 413
 
 
+class QueueFull(ApiError):
+    status = 429
+    type = "rate_limit_error"
+
+
 class Unavailable(ApiError):
     status = 503
 
 
 _BY_STATUS: dict[int, type[ApiError]] = {
-    kind.status: kind for kind in (InvalidRequest, NotFound, Conflict, TooLarge, Unavailable)
+    kind.status: kind
+    for kind in (Unauthorized, Forbidden, NotFound, Conflict, TooLarge, QueueFull, Unavailable)
 }
 
 

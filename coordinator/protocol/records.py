@@ -18,6 +18,12 @@ BatchStatus = Literal[
     "cancelling",
     "cancelled",
 ]
+ENDED_BATCH_STATUSES = ("completed", "failed", "expired", "cancelled")
+
+ROW_FIELD = "inferq_row"
+"""A table's row, beside `body` in a line; also in the metadata of a batch whose lines have one."""
+RUN_FIELD = "inferq_run"
+"""In a batch's metadata: the name by which `inferq run` finds it again."""
 
 
 class Job(BaseModel):
@@ -111,7 +117,7 @@ class Batch(BaseModel):
 
     @property
     def ended(self) -> bool:
-        return self.status in ("completed", "failed", "expired", "cancelled")
+        return self.status in ENDED_BATCH_STATUSES
 
 
 class Worker(BaseModel):

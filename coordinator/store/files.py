@@ -9,10 +9,13 @@ from sqlalchemy import false, insert, select, update
 from coordinator.protocol.errors import Conflict, NotFound
 from coordinator.protocol.records import File, Page
 from coordinator.store.database import Database, Transaction
-from coordinator.store.encoding import check_name, encode, is_name
+from coordinator.store.encoding import check_name, is_name
+from coordinator.store.idempotency import Once
 from coordinator.store.ids import fetch, fetch_page, new_id
+from coordinator.store.keys import ANYONE, Caller
 from coordinator.store.results import stream_results
 from coordinator.store.tables import Record, batches, file_chunks, files
+from coordinator.store.uploads import uploading
 
 CHUNK_BYTES = 2**20
 
@@ -20,44 +23,32 @@ READY_FILES = select(files).where(files.c.state == "ready")
 
 
 class Files:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, caller: Caller = ANYONE) -> None:
         self._database = database
+        self._caller = caller
+        self._visible = caller.sees(files.c.owner)
 
-    def create(self, filename: str, purpose: str, content: BinaryIO) -> File:
-        """Store `content`, a chunk a transaction. Nobody sees the file until it is whole."""
+    def for_caller(self, caller: Caller) -> "Files":
+        return Files(self._database, caller)
+
+    def create(
+        self, filename: str, purpose: str, content: BinaryIO, idempotency_key: str | None = None
+    ) -> File:
         check_name(purpose, "purpose")
-        file_id = new_id("file-")
-        this_file = update(files).where(files.c.id == file_id)
-        with self._database.write() as tx:
-            tx.connection.execute(
-                insert(files).values(
-                    id=file_id,
-                    state="uploading",
-                    filename=encode(filename, "filename"),
-                    purpose=purpose,
-                    bytes=0,
-                    created_at=int(tx.now),
-                )
-            )
-        size = 0
-        try:
-            while data := content.read(CHUNK_BYTES):
-                with self._database.write() as tx:
-                    chunk = {"file_id": file_id, "start": size, "data": data}
-                    tx.connection.execute(insert(file_chunks), chunk)
-                size += len(data)
-        except Exception:
+        owner = self._caller.name
+        with uploading(self._database, owner, filename, purpose) as upload:
+            upload.write(iter(lambda: content.read(CHUNK_BYTES), b""))
+            checksum = upload.checksum.hexdigest()
+            once = Once.of(owner, idempotency_key, "file", filename, purpose, checksum)
             with self._database.write() as tx:
-                tx.connection.execute(this_file.values(state="deleted"))
-            raise
-        with self._database.write() as tx:
-            uploading = this_file.where(files.c.state == "uploading")
-            tx.connection.execute(uploading.values(state="ready", bytes=size))
-        return self.get(file_id)
+                earlier = once.claim(tx, upload.id)
+                if earlier is None:
+                    upload.publish(tx)
+        return self.get(earlier or upload.id)
 
     def get(self, file_id: str) -> File:
         with self._database.read() as connection:
-            return _record(fetch(connection, READY_FILES, files.c.id, file_id))
+            return _record(fetch(connection, READY_FILES.where(self._visible), files.c.id, file_id))
 
     def list(
         self,
@@ -79,12 +70,13 @@ class Files:
                 after=after,
                 limit=limit,
                 oldest_first=order == "asc",
+                visible=self._visible,
             )
 
     def content(self, file_id: str) -> Iterator[bytes]:
         """The file in pieces. No connection is held between them."""
         with self._database.read() as connection:
-            file = fetch(connection, READY_FILES, files.c.id, file_id)
+            file = fetch(connection, READY_FILES.where(self._visible), files.c.id, file_id)
             if file.batch_id is None:
                 return stream_chunks(self._database, file_id, 0, file.bytes)
             lines = fetch(connection, select(batches.c.total), batches.c.id, file.batch_id).total
@@ -93,7 +85,8 @@ class Files:
     def delete(self, file_id: str) -> None:
         """Hide the file at once, and leave its chunks to a chore."""
         with self._database.write() as tx:
-            fetch(tx.connection, READY_FILES.with_for_update(), files.c.id, file_id)
+            locked = READY_FILES.where(self._visible).with_for_update()
+            fetch(tx.connection, locked, files.c.id, file_id)
             reader = tx.connection.scalar(
                 select(batches.c.id).where(
                     batches.c.chore == "ingest", batches.c.input_file_id == file_id
@@ -131,6 +124,7 @@ def publish_results(tx: Transaction, batch_id: str, size: int, *, failures: bool
         insert(files).values(
             id=file_id,
             state="ready",
+            owner=select(batches.c.owner).where(batches.c.id == batch_id).scalar_subquery(),
             filename=orjson.dumps(f"{batch_id}_{'error' if failures else 'output'}.jsonl"),
             purpose="batch_output",
             bytes=size,

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from sqlalchemy import Column, Connection, Select
+from sqlalchemy import Column, ColumnElement, Connection, Select, false
 
 from coordinator.protocol.errors import NotFound
 from coordinator.protocol.records import Batch, File, Job, Page, Worker
@@ -54,12 +54,18 @@ def fetch_page(
     after: str | None,
     limit: int,
     oldest_first: bool = False,
+    visible: ColumnElement[bool] | None = None,
 ) -> Page[Item]:
-    """One page of `query`. The row that `after` names may have been deleted since."""
+    """One page of the `visible` rows of `query`. The row that `after` names may be gone."""
     if after is not None:
-        if not _MADE_HERE.fullmatch(after):
+        hidden = visible is not None and connection.scalar(
+            query.with_only_columns(key).where(key == after if is_id(after) else false(), ~visible)
+        )
+        if hidden or not _MADE_HERE.fullmatch(after):
             raise NotFound("'after' must be an id from an earlier page.", param="after")
         query = query.where(key > after if oldest_first else key < after)
+    if visible is not None:
+        query = query.where(visible)
     query = query.order_by(key if oldest_first else key.desc()).limit(limit + 1)
     rows = connection.execute(query).all()
     return page_of([build(row) for row in rows[:limit]], has_more=len(rows) > limit)

@@ -12,10 +12,13 @@ from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.store.database import Database
 from coordinator.store.encoding import printable
 from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.idempotency import Once
 from coordinator.store.ids import fetch, fetch_page, new_job_id
 from coordinator.store.intake import NewJob, accept, add_jobs, check_priority
+from coordinator.store.keys import ANYONE, Caller
 from coordinator.store.offers import Fleet
 from coordinator.store.queues import QueueKey, join_capabilities
+from coordinator.store.quotas import check_room
 from coordinator.store.results import Ending, reply_body
 from coordinator.store.tables import Record, batches, jobs, queues, results
 
@@ -34,6 +37,8 @@ _JOBS = (
     .outerjoin(results, results.c.job_id == jobs.c.id)
 )
 
+_OWNER = func.coalesce(queues.c.owner, batches.c.owner)
+
 _CANCELLED = Ending.withdrawn("cancelled", "job_cancelled", "The job was cancelled.")
 
 
@@ -45,9 +50,16 @@ class Reply(NamedTuple):
 
 
 class Jobs:
-    def __init__(self, database: Database, expected_models: Collection[str]) -> None:
+    def __init__(
+        self, database: Database, expected_models: Collection[str], caller: Caller = ANYONE
+    ) -> None:
         self._database = database
         self._expected_models = expected_models
+        self._caller = caller
+        self._visible = caller.sees(_OWNER)
+
+    def for_caller(self, caller: Caller) -> "Jobs":
+        return Jobs(self._database, self._expected_models, caller)
 
     def submit(
         self,
@@ -57,13 +69,19 @@ class Jobs:
         priority: int = 0,
         waiting: bool = False,
         job_id: str | None = None,
+        idempotency_key: str | None = None,
     ) -> Job:
         """Queue a job. If its caller is `waiting`, it goes first and its model must be served."""
         request, encoded = accept(url, body, waiting=waiting)
         check_priority(priority)
         needs = request.needs()
-        key = QueueKey(None, url, request.model, join_capabilities(needs), waiting, priority)
+        owner = self._caller.name
+        key = QueueKey(None, url, request.model, join_capabilities(needs), waiting, priority, owner)
+        job = NewJob(job_id or new_job_id(), key, encoded, request.seed)
+        once = Once.of(owner, idempotency_key, "job", url, body, priority, waiting)
         with self._database.write() as tx:
+            if earlier := once.claim(tx, job.id):
+                return _record(fetch(tx.connection, _JOBS, jobs.c.id, earlier))
             if waiting or needs:
                 fleet = Fleet.of(tx.connection, request.model, tx.now)
                 if waiting and not fleet.kinds and request.model not in self._expected_models:
@@ -74,7 +92,7 @@ class Jobs:
                     )
                 if fleet.refuses(set(needs)):
                     raise fleet.refusal(needs)
-            job = NewJob(job_id or new_job_id(), key, encoded, request.seed)
+            check_room(tx, self._caller, 1)
             add_jobs(tx, [job])
             tx.news.new_jobs[request.model] += 1
         return Job(
@@ -104,11 +122,25 @@ class Jobs:
         if status is not None:
             query = query.where(jobs.c.status == status)
         with self._database.read() as connection:
-            return fetch_page(connection, query, jobs.c.id, _record, after=after, limit=limit)
+            return fetch_page(
+                connection,
+                query,
+                jobs.c.id,
+                _record,
+                after=after,
+                limit=limit,
+                visible=self._visible,
+            )
 
     def cancel(self, job_id: str) -> Job:
         """A job that has already ended stays as it is."""
         with self._database.write() as tx:
+            fetch(
+                tx.connection,
+                _JOBS.with_only_columns(jobs.c.id).where(self._visible),
+                jobs.c.id,
+                job_id,
+            )
             job = fetch(tx.connection, JOBS_TO_END.with_for_update(), jobs.c.id, job_id)
             if job.status in ("submitted", "running"):
                 end_jobs(tx, [(job, _CANCELLED)])
@@ -116,7 +148,7 @@ class Jobs:
 
     def _row(self, job_id: str) -> Record:
         with self._database.read() as connection:
-            return fetch(connection, _JOBS, jobs.c.id, job_id)
+            return fetch(connection, _JOBS.where(self._visible), jobs.c.id, job_id)
 
 
 def _record(row: Record) -> Job:

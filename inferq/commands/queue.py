@@ -1,9 +1,8 @@
-"""Everyday work with a running coordinator: submit, status, results, cancel, workers."""
+"""Everyday work with a running coordinator: submit, status, results, cancel, retry, workers."""
 
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -32,15 +31,11 @@ def submit(
     """Queue a file of requests as a batch, and print its id."""
     from inferq.batches import wait_until_accepted
     from inferq.submissions import submit_lines
-    from inferq.terminal import print_json, printable
 
     file, lines = open_input(model)
     with connect(url) as client:
         batch = wait_until_accepted(client, file, submit_lines(client, file, lines))
-    if json:
-        print_json(batch.model_dump())
-    else:
-        print(printable(batch.id))
+    _print_new(batch, json)
 
 
 def status(
@@ -115,6 +110,18 @@ def cancel(id: Id, url: Url = DEFAULT_URL, json: Json = False) -> None:
         _print_record(client.cancel_job(id) if is_job else client.cancel_batch(id), json)
 
 
+def retry(
+    id: Annotated[str, typer.Argument(metavar="BATCH", help="A batch that has ended.")],
+    url: Url = DEFAULT_URL,
+    json: Json = False,
+) -> None:
+    """Queue the lines that did not finish as a new batch, and print its id."""
+    from inferq.batches import wait_until_accepted
+
+    with connect(url) as client:
+        _print_new(wait_until_accepted(client, Path(id), client.retry_batch(id)), json)
+
+
 def workers(
     break_id: Annotated[
         str | None,
@@ -124,7 +131,7 @@ def workers(
     json: Json = False,
 ) -> None:
     """List the workers, or stop one."""
-    from inferq.terminal import print_json, print_table
+    from inferq.terminal import local_time, print_json, print_table
 
     with connect(url) as client:
         found = [client.break_worker(break_id)] if break_id else client.workers()
@@ -134,7 +141,7 @@ def workers(
     rows: list[Sequence[object]] = [("ID", "STATUS", "MODELS", "JOBS", "LAST SEEN", "DETAILS")]
     for worker in found:
         details = worker.error or " ".join(f"{k}={v}" for k, v in worker.details.items())
-        models, seen = ", ".join(worker.models), _local_time(worker.last_seen_at)
+        models, seen = ", ".join(worker.models), local_time(worker.last_seen_at)
         rows.append((worker.id, worker.status, models, worker.running_jobs, seen, details))
     print_table(rows)
 
@@ -151,15 +158,24 @@ def _find(client: "Client", id: str) -> "Batch | Job":
             raise NotFound(f"No batch or job has the id {id!r}.") from None
 
 
+def _print_new(batch: "Batch", json: bool) -> None:
+    from inferq.terminal import print_json, printable
+
+    if json:
+        print_json(batch.model_dump())
+    else:
+        print(printable(batch.id))
+
+
 def _print_record(record: "Batch | Job", json: bool) -> None:
     from coordinator.protocol.records import Job
-    from inferq.terminal import print_json, print_table, printable
+    from inferq.terminal import local_time, print_json, print_table, printable
 
     if json:
         print_json(record.model_dump())
     elif isinstance(record, Job):
         error = record.error.message if record.error else None
-        created = _local_time(record.created_at)
+        created = local_time(record.created_at)
         print_table(
             [
                 ("ID", "STATUS", "MODEL", "ATTEMPTS", "CREATED", "ERROR"),
@@ -173,17 +189,13 @@ def _print_record(record: "Batch | Job", json: bool) -> None:
 
 
 def _print_batches(batches: Sequence["Batch"]) -> None:
-    from inferq.terminal import print_table
+    from inferq.terminal import local_time, print_table
 
     rows: list[Sequence[object]] = [("ID", "STATUS", "COMPLETED", "FAILED", "TOKENS", "CREATED")]
     for batch in batches:
-        counts, created = batch.request_counts, _local_time(batch.created_at)
+        counts, created = batch.request_counts, local_time(batch.created_at)
         done = f"{counts.completed}/{counts.total}"
         rows.append(
             (batch.id, batch.status, done, counts.failed, batch.usage.total_tokens, created)
         )
     print_table(rows)
-
-
-def _local_time(seconds: int) -> str:
-    return datetime.fromtimestamp(seconds).isoformat(sep=" ")

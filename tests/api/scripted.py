@@ -17,9 +17,9 @@ PATIENCE = 60
 class ScriptedWorker(WorkerClient):
     """Completes a prompt with itself in capitals."""
 
-    def __init__(self, url, model, capabilities=()):
+    def __init__(self, url, model, capabilities=(), api_key=None):
         self.id = f"scripted-{uuid.uuid4().hex[:8]}"
-        super().__init__(url, self.id)
+        super().__init__(url, self.id, api_key)
         self.state = WorkerState(status="ready", models=[model], capabilities=list(capabilities))
         self.held = []
         self.ask(want=0)
@@ -104,7 +104,7 @@ def refusal(response, status):
     """Checks what every refusal has, and returns its `error`."""
     assert response.status_code == status, response.text
     assert response.headers["x-request-id"].startswith("req_")
-    assert response.headers.get("x-should-retry") == (None if status == 503 else "false")
+    assert response.headers.get("x-should-retry") == (None if status in (429, 503) else "false")
     error = response.json()["error"]
     assert set(error) == {"message", "type", "param", "code"}
     return error

@@ -14,6 +14,7 @@ from inferq.commands.options import with_worker_options
 from worker.options import WorkerOptions
 
 COMMANDS = typer.main.get_command(app).commands
+COMMANDS |= {f"keys {name}": one for name, one in COMMANDS.pop("keys").commands.items()}
 
 
 def modules_after(code):

@@ -11,6 +11,19 @@ Id = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 def upgrade() -> None:
     op.create_table(
+        "api_keys",
+        sa.Column("id", Id, nullable=False),
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=False),
+        sa.Column("max_queued", sa.BigInteger(), nullable=True),
+        sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("revoked_at", sa.BigInteger(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("api_keys_by_digest", "api_keys", ["digest"], unique=True)
+    op.create_index("api_keys_by_name", "api_keys", ["name"], unique=False)
+    op.create_table(
         "batches",
         sa.Column("id", Id, nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
@@ -56,6 +69,39 @@ def upgrade() -> None:
         postgresql_where=sa.text("chore IS NOT NULL"),
     )
     op.create_table(
+        "checkpoints",
+        sa.Column("job_id", Id, nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_table(
+        "coordinators",
+        sa.Column("id", Id, nullable=False),
+        sa.Column("beat_at", sa.Double(), nullable=False),
+        sa.Column("steady_since", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "deleted_batches", sa.Column("id", Id, nullable=False), sa.PrimaryKeyConstraint("id")
+    )
+    op.create_table(
+        "deliveries",
+        sa.Column("batch_id", Id, nullable=False),
+        sa.Column("audience", sa.Text(), nullable=False),
+        sa.Column("ended_at", sa.BigInteger(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("batch_id", "audience"),
+    )
+    op.create_index("deliveries_due", "deliveries", ["due_at"], unique=False)
+    op.create_table(
+        "facts",
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
         "file_chunks",
         sa.Column("file_id", Id, nullable=False),
         sa.Column("start", sa.BigInteger(), nullable=False),
@@ -79,6 +125,15 @@ def upgrade() -> None:
     op.create_index("files_by_owner", "files", ["owner", "id"], unique=False)
     op.create_index("files_by_state", "files", ["state", "id"], unique=False)
     op.create_table(
+        "idempotency_keys",
+        sa.Column("digest", sa.LargeBinary(), nullable=False),
+        sa.Column("fingerprint", sa.LargeBinary(), nullable=False),
+        sa.Column("made_id", Id, nullable=False),
+        sa.Column("expires_at", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("digest"),
+    )
+    op.create_index("idempotency_keys_by_expiry", "idempotency_keys", ["expires_at"], unique=False)
+    op.create_table(
         "jobs",
         sa.Column("id", Id, nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
@@ -89,6 +144,7 @@ def upgrade() -> None:
         sa.Column("custom_id", sa.LargeBinary(), nullable=True),
         sa.Column("attempts", sa.Integer(), nullable=False),
         sa.Column("crashes", sa.Integer(), nullable=False),
+        sa.Column("checkpoint_tokens", sa.BigInteger(), nullable=True),
         sa.Column("worker_id", Id, nullable=True),
         sa.Column("lease_ends_at", sa.Double(), nullable=True),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
@@ -128,6 +184,12 @@ def upgrade() -> None:
         postgresql_where=sa.text("status = 'submitted'"),
     )
     op.create_table(
+        "lanes",
+        sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
+        sa.Column("turn", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "offers",
         sa.Column("worker_id", Id, nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
@@ -136,7 +198,7 @@ def upgrade() -> None:
         sa.Column("created_at", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("worker_id", "model"),
     )
-    op.create_index("offers_by_model", "offers", ["model", "status", "capabilities"], unique=False)
+    op.create_index("offers_by_model", "offers", ["model", "status"], unique=False)
     op.create_table(
         "queues",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
@@ -147,6 +209,9 @@ def upgrade() -> None:
         sa.Column("needs", sa.Text(), nullable=False),
         sa.Column("urgent", sa.Boolean(), nullable=False),
         sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("alone", sa.Boolean(), nullable=False),
+        sa.Column("lane", sa.BigInteger(), nullable=False),
+        sa.Column("precedence", sa.BigInteger(), nullable=False),
         sa.Column("waiting", sa.BigInteger(), nullable=False),
         sa.Column("turn", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
@@ -155,7 +220,7 @@ def upgrade() -> None:
     op.create_index(
         "queues_with_jobs",
         "queues",
-        ["model"],
+        ["lane", "precedence", "turn", "batch_id"],
         unique=False,
         sqlite_where=sa.text("waiting > 0"),
         postgresql_where=sa.text("waiting > 0"),
@@ -201,6 +266,8 @@ def upgrade() -> None:
         sa.Column("created_at", sa.BigInteger(), nullable=False),
         sa.Column("last_seen_at", sa.Double(), nullable=False),
         sa.Column("profile", sa.LargeBinary(), nullable=False),
+        sa.Column("coordinator_id", Id, nullable=True),
+        sa.Column("empties_for", sa.BigInteger(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("workers_by_status", "workers", ["status", "created_at"], unique=False)
