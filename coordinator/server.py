@@ -1,23 +1,35 @@
 """A whole coordinator in this process: the store, its chores and the HTTP API."""
 
+import importlib.util
 import math
 import os
 import socket
 import threading
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Self
 
 import uvicorn
+from fastapi import FastAPI
 
+from coordinator.api.access import check_exposure
 from coordinator.api.app import create_app
 from coordinator.api.wakeups import Wakeups
+from coordinator.api.webhooks import allow_webhooks
 from coordinator.chores import Chores
+from coordinator.chores.addresses import Addresses
+from coordinator.chores.runner import Step
+from coordinator.chores.webhooks import Courier, signing_key
 from coordinator.protocol.errors import InferqError
 from coordinator.store import Store, sqlite_url
+from coordinator.store.retention import Retention
+from coordinator.store.watch import look
+from coordinator.store.webhooks import Webhooks
 
-__all__ = ["Coordinator", "Settings"]
+__all__ = ["Coordinator", "Settings", "chores_process"]
 
 # Longer than clients keep an idle connection, so that none is closed as a request sets out on it.
 _KEEP_ALIVE_SECONDS = 75
@@ -30,12 +42,22 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 5000
     """0 takes a free port."""
+    allow_no_keys: bool = False
+    """Serve beyond loopback even though no API key exists."""
     data_dir: Path
-    database_url: str | None = None
+    database_url: str | None = field(default=None, repr=False)
     """By default, a SQLite file in `data_dir`."""
+    redis_url: str | None = field(default=None, repr=False)
     lease_seconds: float = 30
     expected_models: tuple[str, ...] = ()
     """Models whose workers are on their way: they are listed, and callers wait for them."""
+    webhook_url: str | None = field(default=None, repr=False)
+    """Hears of the end of every batch."""
+    webhook_allow: tuple[str, ...] = ()
+    """The addresses under which a batch may name its own `metadata.webhook_url`."""
+    webhook_secret: str | None = field(default=None, repr=False)
+    retention_seconds: float | None = None
+    """How long what has ended is kept. By default, for ever."""
 
     def __post_init__(self) -> None:
         if not self.host:  # To a socket, this would mean every interface.
@@ -44,6 +66,12 @@ class Settings:
             raise InferqError(f"The port must be between 0 and 65535, not {self.port}.")
         if not 0 < self.lease_seconds < math.inf:
             raise InferqError(f"A lease must last a positive time, not {self.lease_seconds} s.")
+        if self.retention_seconds is not None and not 1 <= self.retention_seconds < math.inf:
+            raise InferqError("Retention must last a second at least.")
+        if Addresses(self.webhook_url, self.webhook_allow):
+            signing_key(self.webhook_secret)
+        if self.redis_url:
+            _check_redis(self.redis_url)
 
 
 class Coordinator:
@@ -69,14 +97,21 @@ class Coordinator:
                 expected_models=settings.expected_models,
             )
             stack.callback(store.close)
-            wakeups = Wakeups()
+            check_exposure(store, settings.host, settings.allow_no_keys)
+            wakeups = Wakeups(partial(look, store.database))
             store.subscribe(wakeups.deliver)
+            app = create_app(
+                store, wakeups, host=settings.host, allow_no_keys=settings.allow_no_keys
+            )
+            addresses = Addresses(settings.webhook_url, settings.webhook_allow)
+            allow_webhooks(app, addresses)
 
-            chores = Chores(store)
+            hand_over = _use_redis(stack, store, wakeups, settings.redis_url)
+            chores = Chores(store, _own_chores(stack, store, addresses, settings), hand_over)
             chores.start()
             stack.callback(chores.stop)
 
-            server = _HttpServer(store, wakeups, listener)
+            server = _HttpServer(app, wakeups, listener)
             stack.callback(server.stop)
             server.wait_until_serving()
             self._running = stack.pop_all()
@@ -86,12 +121,65 @@ class Coordinator:
         self._running.close()
 
 
+@contextmanager
+def chores_process(database_url: str, redis_url: str) -> Iterator[None]:
+    """Do the chores of the coordinators that share this database and Redis, on a thread."""
+    _check_redis(redis_url)
+    from coordinator.chores.remote import ChoresProcess
+    from coordinator.relay import Relay
+
+    with (
+        Store.open(database_url) as store,
+        Relay(store, redis_url),
+        ChoresProcess(store, redis_url),
+    ):
+        yield
+
+
+def _check_redis(url: str) -> None:
+    if not all(map(importlib.util.find_spec, ("redis", "rq"))):
+        raise InferqError("--redis-url needs more packages: pip install 'inferq[redis]'.")
+    from coordinator.relay import connect
+
+    connect(url).close()
+
+
+def _use_redis(
+    stack: ExitStack, store: Store, wakeups: Wakeups, url: str | None
+) -> Callable[[], bool]:
+    """Returns the way to hand chores over."""
+    if not url:
+        return lambda: False
+    from coordinator.chores.remote import ChoresQueue
+    from coordinator.relay import Relay
+
+    stack.enter_context(Relay(store, url, wakeups.deliver))
+    queue = ChoresQueue(store, url)
+    stack.callback(queue.close)
+    return queue.hand_over
+
+
+def _own_chores(
+    stack: ExitStack, store: Store, addresses: Addresses, settings: Settings
+) -> list[Step]:
+    """The chores that follow from this coordinator's settings, as one step."""
+    steps: list[Step] = []
+    if addresses:
+        webhooks = Webhooks(store.database, addresses.of)
+        stack.enter_context(Courier(webhooks, addresses, signing_key(settings.webhook_secret)))
+        steps.append(webhooks.find_ended_batches)
+    if settings.retention_seconds is not None:
+        steps.append(Retention(store.database, settings.retention_seconds).step)
+    # Retention gets a turn only when every ended batch has been found, or it could go unannounced.
+    return [lambda: any(step() for step in steps)]
+
+
 class _HttpServer:
     """uvicorn on a thread of its own."""
 
-    def __init__(self, store: Store, wakeups: Wakeups, listener: socket.socket) -> None:
+    def __init__(self, app: FastAPI, wakeups: Wakeups, listener: socket.socket) -> None:
         config = uvicorn.Config(
-            create_app(store, wakeups),
+            app,
             lifespan="on",
             ws="none",
             log_config=None,

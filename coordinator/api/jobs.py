@@ -88,7 +88,7 @@ def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]
         reply = None
         try:
             with services.wakeups.for_job(job.id, request.receive) as waiter:
-                while (reply := await run_in_threadpool(jobs.reply, job.id)) is None:
+                while (reply := await waiter.ask(jobs.reply, job.id)) is None:
                     if not await waiter.wait():
                         raise stopping()  # Or the caller has hung up, and nobody reads this.
         finally:

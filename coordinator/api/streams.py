@@ -66,10 +66,12 @@ class StreamedCall(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         events = _Events(send)
         try:
-            standing = await self._run_job(events, receive)
-            if standing.status == "finished":
-                return await self._send_rest(events, standing)
-            failure = await run_in_threadpool(self._store.jobs.reply, self._job_id)
+            # The follower is there before the job is, or the first chunks could pass it by.
+            with self._wakeups.for_stream(self._job_id, receive) as follower:
+                standing = await self._run_job(follower, events)
+                if standing.status == "finished":
+                    return await self._send_rest(follower, events, standing)
+                failure = await follower.ask(self._store.jobs.reply, self._job_id)
         except ApiError as error:
             if not events.started:
                 raise
@@ -80,20 +82,16 @@ class StreamedCall(Response):
         else:
             await job_reply(failure)(scope, receive, send)
 
-    async def _run_job(self, events: _Events, receive: Receive) -> Standing:
+    async def _run_job(self, follower: Follower, events: _Events) -> Standing:
         jobs, job_id = self._store.jobs, self._job_id
-        # The follower is there before the job is, or the first chunks could pass it by.
-        with self._wakeups.for_stream(job_id, receive) as follower:
-            await run_in_threadpool(
-                jobs.submit, self._url, self._request, waiting=True, job_id=job_id
-            )
-            standing = None
-            try:
-                standing = await self._relay(follower, events)
-                return standing
-            finally:
-                if standing is None:
-                    await run_in_threadpool(jobs.cancel, job_id)
+        await run_in_threadpool(jobs.submit, self._url, self._request, waiting=True, job_id=job_id)
+        standing = None
+        try:
+            standing = await self._relay(follower, events)
+            return standing
+        finally:
+            if standing is None:
+                await run_in_threadpool(jobs.cancel, job_id)
 
     async def _relay(self, follower: Follower, events: _Events) -> Standing:
         """Send chunks as they come, until the job has ended."""
@@ -105,9 +103,8 @@ class StreamedCall(Response):
             if not woken:
                 await events.keep_alive()
             standing = None
-            # In a silence too: news of a report to another coordinator may never come.
-            if follower.take_doubt() or not woken:
-                standing = await run_in_threadpool(self._store.streams.standing, self._job_id)
+            if follower.take_doubt():
+                standing = await follower.ask(self._store.streams.standing, self._job_id)
             await events.send(follower.take_chunks())
             if standing is None:
                 continue
@@ -117,10 +114,10 @@ class StreamedCall(Response):
             if standing.status not in ("submitted", "running"):
                 return standing
 
-    async def _send_rest(self, events: _Events, standing: Standing) -> None:
+    async def _send_rest(self, follower: Follower, events: _Events, standing: Standing) -> None:
         if standing.stored_chunks < max(events.count, 1):
             raise ApiError("The worker finished the job without the whole of its stream.")
         while events.count < standing.stored_chunks:
-            page = await run_in_threadpool(self._store.streams.page, self._job_id, events.count)
+            page = await follower.ask(self._store.streams.page, self._job_id, events.count)
             await events.send(page)
         await events.send([b"[DONE]"], last=True)

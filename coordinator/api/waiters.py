@@ -1,13 +1,23 @@
 """Requests that sleep until the store has news for them. `wakeups.py` wakes them."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar, TypeVarTuple
 
+from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive
 
+from coordinator.protocol.errors import Unavailable
 from coordinator.store import Chunks
 
 MAX_BACKLOG_BYTES = 2**20
+OUTAGE_SECONDS = 30.0
+"""How long a waiter goes on asking a database that is down."""
+_RETRY_SECONDS = 0.25
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Waiter:
@@ -40,6 +50,18 @@ class Waiter:
         self._news.clear()
         self.woken_for = None
         return True
+
+    async def ask(self, read: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+        """Ask the store something that is safe to repeat, and ride out a short outage."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + OUTAGE_SECONDS
+        while True:
+            try:
+                return await run_in_threadpool(read, *arguments)
+            except Unavailable:
+                if self.dismissed or loop.time() >= deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
 
     def close(self) -> None:
         if self._hangup is not None:

@@ -2,22 +2,30 @@
 
 Whoever is woken asks the store again, so a spurious wake-up is harmless. The only data that news
 carries is streamed chunks, which are numbered, and which the store has too in the end.
-`Wakeups.deliver` is the only way in, for any source of news. A waiter is registered before its
-first question to the store, or news between the answer and the wait would be missed.
+A waiter is registered before its first question to the store, or news between the answer and the
+wait would be missed.
+
+News comes from this process's commits and from Redis, by `Wakeups.deliver`. While anybody waits,
+the database is also watched, for whatever other processes did that neither has told of.
 """
 
 import asyncio
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Generic, TypeVar
 
+from loguru import logger
 from starlette.types import Receive
 
-from coordinator.api.waiters import Follower, Waiter
+from coordinator.api.waiters import OUTAGE_SECONDS, Follower, Waiter
+from coordinator.protocol.errors import Unavailable
 from coordinator.protocol.work import Poll
 from coordinator.store import News
+from coordinator.store.watch import Watchlist
+
+WATCH_SECONDS = 0.2
 
 _Key = TypeVar("_Key", bound=Hashable)
 _Waiter = TypeVar("_Waiter", bound=Waiter)
@@ -47,7 +55,10 @@ class _Lines(Generic[_Key, _Waiter]):
 class Wakeups:
     """`deliver` and `close` may be called on any thread; the rest belongs to the event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, look: Callable[[Watchlist], News]) -> None:
+        self._look = look
+        self._watcher: asyncio.Task[None] | None = None
+        self._held: dict[Waiter, int] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self._closed = False
         self._by_job = _Lines[str, Waiter]()
@@ -86,6 +97,8 @@ class Wakeups:
         for earlier in self._by_worker[worker_id]:
             earlier.dismiss()
         with self._attend(Waiter(receive)) as waiter, ExitStack() as lines:
+            self._held[waiter] = len(set(poll.held))
+            lines.callback(self._held.pop, waiter)
             lines.enter_context(self._by_worker.join(worker_id, waiter))
             if poll.want and poll.state.status == "ready":
                 capabilities = frozenset(poll.state.capabilities)
@@ -96,6 +109,8 @@ class Wakeups:
     @contextmanager
     def _attend(self, waiter: _Waiter) -> Iterator[_Waiter]:
         self._loop = asyncio.get_running_loop()
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch())
         if self._closed:
             waiter.dismiss()
         try:
@@ -104,6 +119,34 @@ class Wakeups:
             waiter.close()
             if waiter.woken_for is not None:  # It left without looking: the next in line must.
                 self._offer(Counter([waiter.woken_for]))
+
+    async def _watch(self) -> None:
+        loop = asyncio.get_running_loop()
+        answered_at = loop.time()
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            watched = self._watchlist()
+            if not watched.jobs and not watched.workers:
+                return
+            try:
+                self._wake(await asyncio.to_thread(self._look, watched))
+                answered_at = loop.time()
+            except Exception as error:
+                if not isinstance(error, Unavailable):
+                    logger.exception("Watching the database failed, and will be tried again.")
+                if loop.time() - answered_at > OUTAGE_SECONDS:
+                    # Callers must ask for themselves, and so learn of the outage in the end.
+                    self._wake(News(ended_jobs=set(watched.jobs)))
+
+    def _watchlist(self) -> Watchlist:
+        streamed = self._followers.by_key.items()
+        polling = self._by_worker.by_key.items()
+        return Watchlist(
+            jobs=dict.fromkeys(self._by_job.by_key)
+            | {job_id: follower.attempt for job_id, line in streamed for follower in line},
+            workers={worker_id: self._held[poll] for worker_id, line in polling for poll in line},
+            idle=list(self._idle.by_key),
+        )
 
     def _wake(self, news: News) -> None:
         for chunks in news.progress:
@@ -123,7 +166,8 @@ class Wakeups:
         # News does not say what the jobs need, so each set of capabilities gets its own chance.
         for (model, _), line in self._idle.by_key.items():
             asleep = (waiter for waiter in line if waiter.woken_for is None)
-            for waiter in islice(asleep, new_jobs[model]):
+            for waiter in list(islice(asleep, new_jobs[model])):
+                line[waiter] = line.pop(waiter)  # If it cannot take the job, another is asked next.
                 waiter.woken_for = model
                 waiter.wake()
 

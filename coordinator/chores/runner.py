@@ -1,7 +1,7 @@
 """Runs the chores on a thread of the coordinator."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from loguru import logger
@@ -10,20 +10,46 @@ from coordinator.chores.ingest import ingest_batches
 from coordinator.protocol.errors import Unavailable
 from coordinator.store import News, Store
 
+Step = Callable[[], bool]
+"""Does a bounded part of a chore, and says whether there may be more."""
+
+
+def common_steps(store: Store) -> list[Step]:
+    """The chores that depend on no coordinator's settings, so that any process can do them."""
+    return [
+        partial(ingest_batches, store),
+        store.upkeep.expire_batches,
+        store.upkeep.close_batches,
+        store.upkeep.refuse_unservable,
+        store.upkeep.discard_lines,
+        store.upkeep.purge_files,
+    ]
+
+
+def attempt(step: Step) -> bool | None:
+    """None if the step failed."""
+    try:
+        return step()
+    except Unavailable as error:
+        logger.warning("A chore will be tried again. {}", error.message)
+    except Exception:
+        logger.exception("A chore failed, and will be tried again.")
+    return None
+
 
 class Chores:
     """The chores take turns, one bounded step each, so that a huge batch holds up nothing else."""
 
-    def __init__(self, store: Store) -> None:
-        self._steps: list[Callable[[], bool]] = [
-            store.upkeep.reclaim_leases,
-            partial(ingest_batches, store),
-            store.upkeep.expire_batches,
-            store.upkeep.close_batches,
-            store.upkeep.refuse_unservable,
-            store.upkeep.discard_lines,
-            store.upkeep.purge_files,
-        ]
+    def __init__(
+        self,
+        store: Store,
+        own_steps: Sequence[Step] = (),
+        hand_over: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`hand_over` offers the common steps to another process, and says whether one is on it."""
+        self._own_steps = [store.upkeep.reclaim_leases, *own_steps]
+        self._all_steps = [*self._own_steps, *common_steps(store)]
+        self._hand_over = hand_over
         self._idle_seconds = min(1.0, store.lease_seconds / 4)
         self._kicked = threading.Event()
         self._stopping = threading.Event()
@@ -42,7 +68,7 @@ class Chores:
 
     def catch_up(self) -> None:
         """Do all that is due, on the calling thread, and let any failure through."""
-        while sum(step() for step in self._steps):
+        while sum(step() for step in self._all_steps):
             pass
 
     def _hear(self, news: News) -> None:
@@ -51,16 +77,7 @@ class Chores:
 
     def _run(self) -> None:
         while not self._stopping.is_set():
-            if not sum(_attempt(step) for step in self._steps):
+            steps = self._own_steps if attempt(self._hand_over) else self._all_steps
+            if True not in [attempt(step) for step in steps]:
                 self._kicked.wait(self._idle_seconds)
                 self._kicked.clear()
-
-
-def _attempt(step: Callable[[], bool]) -> bool:
-    try:
-        return step()
-    except Unavailable as error:
-        logger.warning("A chore will be tried again. {}", error.message)
-    except Exception:
-        logger.exception("A chore failed, and will be tried again.")
-    return False

@@ -1,5 +1,7 @@
-"""`inferq serve` and `inferq worker`."""
+"""`inferq serve`, `inferq worker` and `inferq chores`."""
 
+import os
+import re
 import signal
 import time
 from contextlib import ExitStack, suppress
@@ -20,6 +22,19 @@ from inferq.commands.options import (
 )
 from worker.options import WorkerOptions
 
+DatabaseUrl = Annotated[
+    str | None,
+    option("--database-url", metavar="URL", help="A database to use instead of --data-dir."),
+]
+_REDIS_URL = option("--redis-url", metavar="URL", help="A Redis for wake-ups, streams and chores.")
+
+
+def _parse_age(text: str) -> int:
+    match = re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", text)
+    if match is None:
+        raise typer.BadParameter(f"{text!r} is not a time such as 12h or 30d.")
+    return int(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+
 
 @with_worker_options
 def serve(
@@ -30,17 +45,39 @@ def serve(
     port: Annotated[
         int, option("--port", min=0, max=65535, metavar="P", help="0 takes a free port.")
     ] = DEFAULT_PORT,
+    allow_no_keys: Annotated[
+        bool, option("--allow-no-keys", help="Serve beyond loopback even with no API key.")
+    ] = False,
     data_dir: DataDir = None,
-    database_url: Annotated[
-        str | None,
-        option("--database-url", metavar="URL", help="A database to use instead of --data-dir."),
-    ] = None,
+    database_url: DatabaseUrl = None,
+    redis_url: Annotated[str | None, _REDIS_URL] = None,
     lease_seconds: Annotated[
         float,
         option(
             "--lease-seconds", min=0.1, metavar="S", help="How long a silent worker keeps jobs."
         ),
     ] = 30,
+    webhook_url: Annotated[
+        str | None,
+        option("--webhook-url", metavar="URL", help="Where to announce the end of every batch."),
+    ] = None,
+    webhook_allow: Annotated[
+        list[str] | None,
+        option(
+            "--webhook-allow",
+            metavar="PREFIX",
+            help="Let batches name a metadata.webhook_url under this address. May be repeated.",
+        ),
+    ] = None,
+    retention: Annotated[
+        int | None,
+        option(
+            "--retention",
+            parser=_parse_age,
+            metavar="AGE",
+            help="Delete what ended longer ago than this, such as 30d.",
+        ),
+    ] = None,
     options: WorkerOptions | None,
 ) -> None:
     """Run a coordinator; with --model, a local worker too."""
@@ -59,20 +96,44 @@ def serve(
         settings = Settings(
             host=host,
             port=port,
+            allow_no_keys=allow_no_keys,
             data_dir=data_dir or default_data_dir(),
             database_url=database_url,
+            redis_url=redis_url,
             lease_seconds=lease_seconds,
+            webhook_url=webhook_url,
+            webhook_allow=tuple(webhook_allow or ()),
+            webhook_secret=os.environ.get("INFERQ_WEBHOOK_SECRET"),
+            retention_seconds=retention,
             expected_models=(options.model,) if options else (),
         )
         coordinator = stack.enter_context(Coordinator(settings))
         say(f"Serving on {coordinator.url}")
         if local:
             stack.callback(local.stop)  # Before the coordinator, which takes its work back.
-            local.connect(coordinator.url, api_key())
+            local.connect(coordinator.url)
         # A local worker that was told to break exits with 0, and the coordinator carries on.
         while not (local and local.exit_code):
             time.sleep(0.25)
         raise InferqError(f"The local worker failed with exit code {local.exit_code}.")
+
+
+def chores(
+    redis_url: Annotated[str, _REDIS_URL],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Do coordinators' background work, which reaches this process through Redis."""
+    from coordinator.server import chores_process
+    from coordinator.store import sqlite_url
+    from inferq.terminal import say
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    database_url = database_url or sqlite_url(data_dir or default_data_dir())
+    with suppress(KeyboardInterrupt), chores_process(database_url, redis_url):
+        say("Waiting for chores")
+        while True:
+            time.sleep(60)
 
 
 @with_worker_options

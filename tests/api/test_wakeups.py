@@ -36,7 +36,7 @@ async def woken(waiter):
 
 @on_a_loop
 async def test_only_as_many_workers_wake_as_there_are_jobs():
-    wakeups = Wakeups()
+    wakeups = Wakeups(lambda _: News())
     unfit = [{"model": "other"}, {"want": 0}, {"status": "draining"}]
     with ExitStack() as stack:
         waiters = [
@@ -50,7 +50,7 @@ async def test_only_as_many_workers_wake_as_there_are_jobs():
 
 @on_a_loop
 async def test_a_worker_that_leaves_without_looking_passes_its_turn_on():
-    wakeups = Wakeups()
+    wakeups = Wakeups(lambda _: News())
     with ExitStack() as stack:
         with polling(wakeups, "first"):
             second = stack.enter_context(polling(wakeups, "second"))
@@ -61,7 +61,7 @@ async def test_a_worker_that_leaves_without_looking_passes_its_turn_on():
 
 @on_a_loop
 async def test_a_newer_poll_ends_the_same_workers_earlier_one():
-    wakeups = Wakeups()
+    wakeups = Wakeups(lambda _: News())
     with polling(wakeups, "w") as earlier, polling(wakeups, "w") as later:
         await announce(wakeups, m=2)
         assert not await earlier.wait()
@@ -70,7 +70,7 @@ async def test_a_newer_poll_ends_the_same_workers_earlier_one():
 
 @on_a_loop
 async def test_closing_dismisses_present_and_future_waiters():
-    wakeups = Wakeups()
+    wakeups = Wakeups(lambda _: News())
     with polling(wakeups, "w") as present:
         wakeups.close()
         assert not await present.wait()
