@@ -115,9 +115,9 @@ class Courier:
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": self._signer.sign(event_id, now, body.decode()),
         }
-        # A bare request carries no cookie that an earlier reply set. The reply's body is not read.
         request = httpx.Request("POST", url, content=body, headers=headers)
         async with asyncio.timeout(TIMEOUT_SECONDS):
             reply = await self._http.send(request, stream=True)
-            await reply.aclose()
+            self._http.cookies.clear()
+            await reply.aclose()  # unread, so its size does not matter
         return None if reply.is_success else f"status {reply.status_code}"

@@ -7,7 +7,7 @@ import httpx
 import openai
 import pytest
 
-from coordinator.api import streams
+from coordinator.api import streams, wakeups
 from coordinator.api.waiters import MAX_BACKLOG_BYTES, Follower
 from coordinator.protocol.work import Lease, Outcome, Progress, Report
 from coordinator.store import Chunks
@@ -48,7 +48,7 @@ def chunks(pieces):
 
 @pytest.fixture(autouse=True)
 def no_looks_at_the_store_but_on_news(monkeypatch):
-    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 10 * PATIENCE)
+    monkeypatch.setattr(wakeups, "WATCH_SECONDS", 10 * PATIENCE)
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_chunks_that_were_missed_come_at_the_end(started, worker):
 def test_a_stream_ends_when_its_worker_reports_to_another_coordinator(
     start_coordinator, model_name, background, monkeypatch
 ):
-    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(wakeups, "WATCH_SECONDS", 0.01)
     here, there = start_coordinator(), start_coordinator()
     with Streamer(there.url, model_name) as worker:
         body = {"model": model_name, "prompt": "a", "stream": True}

@@ -1,12 +1,16 @@
+from contextlib import suppress
+
 import pytest
 from sqlalchemy import func, select
 
 from coordinator.chores import Chores
 from coordinator.chores.addresses import Addresses
 from coordinator.client import Client
-from coordinator.protocol.errors import NotFound
+from coordinator.protocol.errors import NotFound, Unavailable
 from coordinator.protocol.work import Outcome
-from coordinator.store import retention
+from coordinator.store import Store, retention
+from coordinator.store.intake import NewJob, add_jobs
+from coordinator.store.queues import QueueKey, add_to_queue
 from coordinator.store.tables import metadata
 from coordinator.store.webhooks import Webhooks
 from tests.api.scripted import eventually
@@ -133,6 +137,19 @@ def test_a_batch_stays_while_its_webhook_is_owed(store, clock):
     outbox.settle(*outbox.claim(1), delivered=True)
     sweep(store)
     assert census(store) == {}
+
+
+def test_an_empty_queue_stays_if_a_job_is_on_its_way_into_it(postgres):
+    key = QueueKey(None, URL, "m", "", False, 0)
+    with Store.open(postgres.new_database()) as store:
+        with store.database.write() as tx:
+            add_to_queue(tx, key, 0)
+        with store.database.write() as tx:
+            add_jobs(tx, [NewJob("job_1", key, b'{"prompt": "late"}')])
+            with suppress(Unavailable):
+                retention.Retention(store.database, AGE).step()
+        sweep(store)
+        assert FakeWorker(store).take(1) == ["late"]
 
 
 def test_serve_deletes_only_when_it_is_told_to(start_coordinator, processes):
