@@ -1,0 +1,61 @@
+"""Real workers with faults to order, started one after another as a cluster's scheduler would.
+
+Usage: python -m tests.end_to_end.faulty_worker URL MODEL GATE
+
+A job whose `user` is `crash` or `stall` does that to the worker. While the file GATE exists, a
+worker idles after each stretch of steps, so a test can catch it in the middle of a generation.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from worker.backends.local import LocalBackend
+from worker.daemon import run_worker
+from worker.options import WorkerOptions
+
+STRETCH = 15
+GATED = "waiting at the gate"
+
+
+class FaultyBackend(LocalBackend):
+    def __init__(self, options):
+        super().__init__(options)
+        self.faults = {}
+        self.steps = 0
+
+    def add(self, job):
+        super().add(job)
+        self.faults[job.lease] = job.body.get("user")
+        tokens = job.checkpoint.tokens if job.checkpoint else [[]]
+        print(f"starting from token {max(map(len, tokens))}", flush=True)
+
+    def abort(self, lease):
+        super().abort(lease)
+        self.faults.pop(lease, None)
+
+    def events(self):
+        if "crash" in self.faults.values():
+            raise RuntimeError("an illegal memory access was encountered")
+        if "stall" in self.faults.values():
+            time.sleep(3600)
+        if self.steps >= STRETCH and Path(sys.argv[3]).exists():
+            print(GATED, flush=True)
+            time.sleep(0.1)
+            return []
+        self.steps += 1
+        return super().events()
+
+
+if __name__ == "__main__":
+    options = WorkerOptions(
+        model=sys.argv[2],
+        dtype="float32",
+        kv_cache_bytes=2**24,
+        stall_seconds=float(os.environ.get("STALL_SECONDS", 600)),
+    )
+    # Forked, so that torch is imported once for all of them.
+    while os.fork():
+        print(f"exit code {os.waitstatus_to_exitcode(os.wait()[1])}", flush=True)
+    os._exit(run_worker(sys.argv[1], options, load=FaultyBackend))
