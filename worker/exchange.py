@@ -203,7 +203,8 @@ class Exchange:
                     logger.warning("{} Trying again until it answers.", failure)
                 self._in_touch = False
                 time.sleep(pause)
-                pause = min(2 * pause, longest_pause)
+                # A coordinator that is back waits for one lease, so the next try must come sooner.
+                pause = min(2 * pause, longest_pause, self.lease_seconds / 4)
             else:
                 self._in_touch = True
                 return reply

@@ -1,0 +1,28 @@
+"""A worker must be heard within the one lease of grace that follows an outage."""
+
+import threading
+import time
+from types import SimpleNamespace
+
+from coordinator.protocol.errors import Unreachable
+from coordinator.protocol.work import Instruction, WorkerState
+from worker import exchange
+
+
+def test_a_worker_tries_several_times_a_lease_however_long_the_outage(monkeypatch):
+    pauses, over = [], threading.Event()
+    replies = iter(["continue", *[None] * 12, "break"])
+
+    def poll(_):
+        if message := next(replies, "break"):
+            return Instruction(message=message, lease_seconds=1)
+        raise Unreachable("No answer.")
+
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=time.monotonic)
+    monkeypatch.setattr(exchange, "time", clock)
+    state = WorkerState(status="ready", models=["any"])
+    worker = exchange.Exchange(SimpleNamespace(poll=poll), state, lambda _: over.set())
+    worker.start()
+    assert over.wait(60)
+    worker.close("stopped", None, patience=0)
+    assert len(pauses) == 12 and pauses[0] < pauses[-1] <= 1 / 3
