@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import insert, select, update
+from sqlalchemy import delete, insert, select, update
 
 from coordinator.store.database import Transaction
 from coordinator.store.files import publish_results
 from coordinator.store.queues import adjust_waiting
 from coordinator.store.results import Ending, result_line
 from coordinator.store.streams import page_rows
-from coordinator.store.tables import Record, batches, jobs, results, stream_pages
+from coordinator.store.tables import Record, batches, checkpoints, jobs, results, stream_pages
 
 # What `end_jobs` must know of a job.
 JOBS_TO_END = select(
@@ -22,6 +22,8 @@ JOBS_TO_END = select(
     jobs.c.worker_id,
     jobs.c.batch_id,
     jobs.c.custom_id,
+    jobs.c.crashes,
+    jobs.c.checkpoint_tokens,
 )
 
 # A batch stays `finalizing` only while its unfinished lines are being expired.
@@ -49,6 +51,8 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
             .where(jobs.c.id.in_(job_ids))
             .values(status=status, worker_id=None, lease_ends_at=None, ended_at=int(tx.now))
         )
+    if checkpointed := [job.id for job, _ in endings if job.checkpoint_tokens is not None]:
+        tx.connection.execute(delete(checkpoints).where(checkpoints.c.job_id.in_(checkpointed)))
     adjust_waiting(tx, dequeued)
 
     rows = []

@@ -5,10 +5,14 @@ import time
 from pathlib import Path
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
 
 from coordinator.protocol.errors import InferqError
+from coordinator.store import postgres
 
-_BUSY_SECONDS = 30
+BUSY_SECONDS = 30
+_SQLITE_SCHEMES = ("sqlite", "sqlite+pysqlite")
+_POSTGRES_SCHEMES = ("postgresql", "postgres", "postgresql+psycopg")
 _MOUNTS = Path("/proc/mounts")
 _NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegfs", "ceph"}
 
@@ -23,13 +27,27 @@ def sqlite_url(data_dir: Path) -> str:
 
 
 def connect(url: str) -> Engine:
-    parsed = make_url(url)
-    if parsed.get_backend_name() != "sqlite":
-        return create_engine(parsed, pool_pre_ping=True)
+    """No message quotes the URL: where it cannot be parsed, any part may be a password."""
+    try:
+        parsed = make_url(url)
+    except (ArgumentError, ValueError):
+        parsed = None
+    if parsed is not None and parsed.drivername in _SQLITE_SCHEMES:
+        return _connect_to_sqlite(parsed)
+    if parsed is None or parsed.drivername not in _POSTGRES_SCHEMES:
+        raise InferqError(
+            "The database URL must look like postgresql://USER:PASSWORD@HOST:PORT/NAME"
+            " or sqlite:///PATH."
+        )
+    if "@" in f"{parsed.host}{parsed.database}":
+        raise InferqError("In the database URL, write an @ in the password as %40.")
+    return postgres.connect(parsed)
 
+
+def _connect_to_sqlite(parsed: URL) -> Engine:
     # The driver is kept from starting transactions, so that `Database` can pick their kind.
     engine = create_engine(
-        parsed, connect_args={"isolation_level": None, "timeout": _BUSY_SECONDS}, max_overflow=-1
+        parsed, connect_args={"isolation_level": None, "timeout": BUSY_SECONDS}, max_overflow=-1
     )
     mounts = _MOUNTS.read_text(errors="replace") if _MOUNTS.exists() else ""
     journal = journal_mode(Path(parsed.database or "").resolve(), mounts)
@@ -52,7 +70,7 @@ def journal_mode(database: Path, mounts: str) -> str:
 
 def _set_journal_mode(connection: sqlite3.Connection, mode: str) -> None:
     # SQLite skips its busy timeout when two processes switch a new file's mode at once.
-    deadline = time.monotonic() + _BUSY_SECONDS
+    deadline = time.monotonic() + BUSY_SECONDS
     while True:
         try:
             connection.execute(f"PRAGMA journal_mode = {mode}")

@@ -1,16 +1,18 @@
-"""The moves between `submitted` and `running`, each for many jobs at once."""
+"""Leasing jobs to workers, many at once. `crashes.py` has the way back."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import orjson
-from sqlalchemy import ColumnElement, select, update
+from sqlalchemy import func, select, update
 
 from coordinator.protocol.work import Assignment, Lease
+from coordinator.store.checkpoints import load_checkpoints
 from coordinator.store.database import Transaction
 from coordinator.store.encoding import within_budget
-from coordinator.store.queues import OPEN_QUEUES, adjust_waiting, head_of, split_capabilities
-from coordinator.store.tables import jobs, queues, requests
+from coordinator.store.queues import head_of, split_capabilities
+from coordinator.store.tables import Record, jobs, queues, requests, workers
+from coordinator.store.turns import Turns
 
 # A claim stops at the job that takes its bodies past this size.
 MAX_CLAIM_BYTES = 16 * 2**20
@@ -19,58 +21,75 @@ MAX_CLAIM_BYTES = 16 * 2**20
 SIMPLE_WORKER = "(simple)"
 
 
-def claim(
-    tx: Transaction,
-    worker_id: str,
-    serves: ColumnElement[bool],
-    capabilities: Collection[str],
-    want: int,
-    *,
-    lease_ends_at: float | None = None,
-) -> list[str]:
-    """Lease up to `want` jobs from the queues that `serves` picks, and return their ids in order.
+@dataclass(frozen=True)
+class Claimant:
+    worker_id: str
+    models: Collection[str]
+    capabilities: Collection[str] = ()
+    only_url: str | None = None
+    is_empty: bool = True
+    empties_for: int | None = None
 
-    Waiting callers go first, then priority, then the queue that was served longest ago. A queue's
-    turn lasts for a whole claim, which keeps lines with a common prefix together.
+    def fits(self, queue: Record) -> bool:
+        return (
+            queue.model in self.models
+            and self.only_url in (None, queue.url)
+            and split_capabilities(queue.needs).issubset(self.capabilities)
+        )
+
+
+def claim(
+    tx: Transaction, claimant: Claimant, want: int, *, lease_ends_at: float | None = None
+) -> list[str]:
+    """Lease up to `want` jobs, and return their ids in order.
+
+    A queue's turn lasts for a whole claim, which keeps lines with a common prefix together. When
+    the turn comes to a job that must run alone, a busy worker gets no more until it is empty.
     """
-    candidates = tx.connection.execute(OPEN_QUEUES.where(serves)).all()
-    turn = max((queue.turn for queue in candidates), default=0)
+    turns = Turns(tx, claimant.fits, want, claimant.empties_for)
     claimed: list[str] = []
-    served = []
     budget = MAX_CLAIM_BYTES
-    for queue in sorted(
-        candidates, key=lambda q: (not q.urgent, -q.priority, q.turn, q.batch_id or "")
-    ):
-        if len(claimed) >= want or budget <= 0:
-            break
-        if not split_capabilities(queue.needs).issubset(capabilities):
+    empties_for = None
+    for queue in turns:
+        if queue.alone and (claimed or not claimant.is_empty):
+            if queue.id == claimant.empties_for or _needs_a_worker(tx, queue):
+                empties_for = queue.id
+                break
             continue
-        head = head_of(queue.id, select(jobs.c.id, jobs.c.size), want - len(claimed))
+        limit = 1 if queue.alone else want - len(claimed)
+        head = head_of(queue.id, select(jobs.c.id, jobs.c.size), limit)
         rows = within_budget(tx.connection.execute(head).all(), budget)
+        if not rows:
+            continue  # other claims are taking the last of them
         budget -= sum(row.size for row in rows)
         claimed += [row.id for row in rows]
-        turn += 1
-        served.append((queue.id, len(rows), turn))
-    if not claimed:
-        return []
-
-    tx.connection.execute(
-        update(jobs)
-        .where(jobs.c.id.in_(claimed))
-        .values(
-            status="running",
-            attempts=jobs.c.attempts + 1,
-            worker_id=worker_id,
-            lease_ends_at=lease_ends_at,
-        )
-    )
-    for queue_id, count, turn in sorted(served):
+        turns.take(queue, len(rows))
+        if queue.alone or len(claimed) >= want or budget <= 0:
+            break
+    if empties_for != claimant.empties_for:
+        this_worker = workers.c.id == claimant.worker_id
+        tx.connection.execute(update(workers).where(this_worker).values(empties_for=empties_for))
+    if claimed:
         tx.connection.execute(
-            update(queues)
-            .where(queues.c.id == queue_id)
-            .values(waiting=queues.c.waiting - count, turn=turn)
+            update(jobs)
+            .where(jobs.c.id.in_(claimed))
+            .values(
+                status="running",
+                attempts=jobs.c.attempts + 1,
+                worker_id=claimant.worker_id,
+                lease_ends_at=lease_ends_at,
+            )
         )
+        turns.save()
     return claimed
+
+
+def _needs_a_worker(tx: Transaction, queue: Record) -> bool:
+    """No more workers make room than there are jobs to run alone. The others keep going."""
+    emptying = select(func.count()).where(
+        workers.c.status == "ready", workers.c.empties_for == queue.id
+    )
+    return bool(tx.connection.execute(emptying).scalar_one() < queue.waiting)
 
 
 def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
@@ -82,6 +101,7 @@ def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
             jobs.c.id,
             jobs.c.attempts,
             jobs.c.created_at,
+            jobs.c.checkpoint_tokens,
             queues.c.url,
             queues.c.urgent,
             requests.c.seed,
@@ -90,7 +110,8 @@ def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
         .join(queues, queues.c.id == jobs.c.queue_id)
         .join(requests, requests.c.job_id == jobs.c.id)
         .where(jobs.c.id.in_(job_ids))
-    )
+    ).all()
+    saved = load_checkpoints(tx, [row.id for row in rows if row.checkpoint_tokens is not None])
     by_id = {
         job_id: Assignment(
             lease=Lease(job_id, attempt),
@@ -99,29 +120,8 @@ def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
             seed=seed,
             created_at=created_at,
             urgent=urgent,
+            checkpoint=saved.get(job_id),
         )
-        for job_id, attempt, created_at, url, urgent, seed, body in rows
+        for job_id, attempt, created_at, _, url, urgent, seed, body in rows
     }
     return [by_id[job_id] for job_id in job_ids]
-
-
-def release(tx: Transaction, worker_id: str, *only: ColumnElement[bool], crashed: bool) -> None:
-    """Put a worker's jobs back in their old places in their queues."""
-    rows = tx.connection.execute(
-        update(jobs)
-        .where(jobs.c.worker_id == worker_id, *only)
-        .values(
-            status="submitted",
-            worker_id=None,
-            lease_ends_at=None,
-            crashes=jobs.c.crashes + int(crashed),
-        )
-        .returning(jobs.c.id, jobs.c.queue_id)
-    ).all()
-    returned = Counter(row.queue_id for row in rows)
-    if returned:
-        adjust_waiting(tx, returned)
-        for queue in tx.connection.execute(OPEN_QUEUES.where(queues.c.id.in_(returned))):
-            tx.news.new_jobs[queue.model] += returned[queue.id]
-            if queue.urgent:
-                tx.news.returned_jobs.update(row.id for row in rows if row.queue_id == queue.id)

@@ -5,17 +5,21 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Select, bindparam, or_, select, update
+from sqlalchemy import Select, and_, bindparam, or_, select, update
 
 from coordinator.store.database import Transaction
-from coordinator.store.tables import JOB_IS_WAITING, QUEUE_HAS_JOBS, batches, jobs, queues
+from coordinator.store.tables import JOB_IS_WAITING, QUEUE_HAS_JOBS, Record, batches, jobs, queues
+
+_BATCH_STATUS = (
+    select(batches.c.status).where(batches.c.id == queues.c.batch_id).correlate_except(batches)
+)
 
 # Queues with jobs that may run: a batch's are shut while it is being validated or closed.
-OPEN_QUEUES = (
-    select(queues)
-    .outerjoin(batches, batches.c.id == queues.c.batch_id)
-    .where(QUEUE_HAS_JOBS, or_(queues.c.batch_id.is_(None), batches.c.status == "in_progress"))
+IS_OPEN = and_(
+    QUEUE_HAS_JOBS,
+    or_(queues.c.batch_id.is_(None), _BATCH_STATUS.scalar_subquery() == "in_progress"),
 )
+OPEN_QUEUES = select(queues).where(IS_OPEN)
 
 _ADJUST = (
     update(queues)
@@ -32,6 +36,7 @@ class QueueKey(NamedTuple):
     urgent: bool
     priority: int
     owner: str = ""
+    alone: bool = False
 
 
 def join_capabilities(capabilities: Iterable[str]) -> str:
@@ -44,12 +49,31 @@ def split_capabilities(joined: str) -> set[str]:
 
 def add_to_queue(tx: Transaction, key: QueueKey, count: int) -> int:
     """Count new jobs into their queue and return its id."""
-    # The id is a hash of the key, so coordinators agree on it without a lookup.
-    digest = hashlib.blake2b(orjson.dumps(tuple(key)), digest_size=8).digest()
-    queue_id = int.from_bytes(digest, signed=True)
-    tx.insert_if_absent(queues, {"id": queue_id, **key._asdict()})
-    adjust_waiting(tx, {queue_id: count})
-    return queue_id
+    row = _queue_row(key)
+    tx.insert_or_add(queues, row | {"waiting": count}, "waiting")
+    return int(row["id"])
+
+
+def isolation_queue(tx: Transaction, queue: Record) -> int:
+    """The id of the queue that is like this one, except that its jobs run alone."""
+    key = QueueKey(*(getattr(queue, name) for name in QueueKey._fields))
+    row = _queue_row(key._replace(alone=True))
+    tx.insert_if_absent(queues, row)
+    return int(row["id"])
+
+
+def _queue_row(key: QueueKey) -> dict[str, Any]:
+    # Ids are hashes, so coordinators agree on them without a lookup.
+    return key._asdict() | {
+        "id": _hash(*key),
+        "lane": _hash(key.owner, key.url, key.model, key.needs, key.alone),
+        "precedence": -(key.urgent * 2**32 + key.priority),
+    }
+
+
+def _hash(*values: object) -> int:
+    digest = hashlib.blake2b(orjson.dumps(values), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
 
 
 def adjust_waiting(tx: Transaction, changes: Mapping[int, int]) -> None:

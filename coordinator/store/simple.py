@@ -15,7 +15,7 @@ from coordinator.store.database import Database, Transaction
 from coordinator.store.encoding import check_name
 from coordinator.store.endings import JOBS_TO_END, end_jobs
 from coordinator.store.ids import is_id
-from coordinator.store.leases import SIMPLE_WORKER, assignments, claim
+from coordinator.store.leases import SIMPLE_WORKER, Claimant, assignments, claim
 from coordinator.store.results import Ending
 from coordinator.store.tables import Record, jobs, queues, simple_models
 
@@ -46,9 +46,9 @@ class SimpleWorkers:
             if _update_model(tx, model, seen).must_break:
                 reply.append({"message": "break"})
             elif rank == 0:
-                serves = (queues.c.model == model) & (queues.c.url == COMPLETIONS_URL)
+                claimant = Claimant(SIMPLE_WORKER, [model], only_url=COMPLETIONS_URL)
                 ends_at = tx.now + SIMPLE_LEASE_SECONDS
-                claimed = claim(tx, SIMPLE_WORKER, serves, (), 1, lease_ends_at=ends_at)
+                claimed = claim(tx, claimant, 1, lease_ends_at=ends_at)
                 reply += map(_run_instruction, assignments(tx, claimed))
         return reply
 

@@ -1,6 +1,5 @@
 """The store's front door."""
 
-import time
 from collections.abc import Callable, Collection
 from typing import Self
 
@@ -11,6 +10,7 @@ from coordinator.store.files import Files
 from coordinator.store.ingest import Ingest
 from coordinator.store.jobs import Jobs
 from coordinator.store.news import News
+from coordinator.store.pulse import Pulse
 from coordinator.store.simple import SimpleWorkers
 from coordinator.store.streams import Streams
 from coordinator.store.upkeep import Upkeep
@@ -30,10 +30,11 @@ class Store:
         self.files = Files(database)
         self.batches = Batches(database)
         expected = [Model(id=name, created=int(database.clock())) for name in expected_models]
-        self.workers = Workers(database, lease_seconds, expected)
+        self.pulse = Pulse(database, lease_seconds)
+        self.workers = Workers(database, self.pulse, lease_seconds, expected)
         self.simple = SimpleWorkers(database)
         self.ingest = Ingest(database)
-        self.upkeep = Upkeep(database, lease_seconds)
+        self.upkeep = Upkeep(database, self.pulse, lease_seconds)
 
     @classmethod
     def open(
@@ -42,7 +43,7 @@ class Store:
         *,
         lease_seconds: float = 30.0,
         expected_models: Collection[str] = (),
-        clock: Callable[[], float] = time.time,
+        clock: Callable[[], float] | None = None,
     ) -> Self:
         """Connect to a database and bring its schema up to date."""
         return cls(Database(url, clock), lease_seconds, expected_models)

@@ -125,10 +125,23 @@ queues = Table(
     Column("needs", Text, nullable=False),
     Column("urgent", Boolean, nullable=False),
     Column("priority", Integer, nullable=False),
+    Column("alone", Boolean, nullable=False),  # its jobs are suspected of crashing workers
+    Column("lane", BigInteger, nullable=False),  # a hash of owner, url, model, needs and alone
+    Column("precedence", BigInteger, nullable=False),  # urgent and priority, lowest first
     _counter("waiting"),
     _counter("turn"),  # among equals, the lowest is served next
-    _partial_index("queues_with_jobs", "model", where=QUEUE_HAS_JOBS.text),
+    _partial_index(
+        "queues_with_jobs", "lane", "precedence", "turn", "batch_id", where=QUEUE_HAS_JOBS.text
+    ),
     Index("queues_by_batch", "batch_id"),
+)
+
+# When a lane's user was last served while others waited.
+lanes = Table(
+    "lanes",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    _counter("turn"),
 )
 
 jobs = Table(
@@ -143,6 +156,7 @@ jobs = Table(
     Column("custom_id", LargeBinary),
     Column("attempts", Integer, nullable=False),
     Column("crashes", Integer, nullable=False),
+    Column("checkpoint_tokens", BigInteger),  # of its longest checkpoint; null if it had none
     Column("worker_id", Id),  # set exactly while the job is running
     Column("lease_ends_at", Double),  # only for simple workers, which have no row to renew
     Column("created_at", BigInteger, nullable=False),
@@ -161,6 +175,14 @@ requests = Table(
     Column("job_id", Id, primary_key=True),
     Column("seed", BigInteger, nullable=False),
     Column("body", LargeBinary, nullable=False),
+)
+
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    Column("job_id", Id, primary_key=True),
+    Column("attempt", Integer, nullable=False),
+    Column("data", LargeBinary, nullable=False),  # [fingerprint, tokens]
 )
 
 results = Table(
@@ -193,7 +215,17 @@ workers = Table(
     Column("created_at", BigInteger, nullable=False),
     Column("last_seen_at", Double, nullable=False),
     Column("profile", LargeBinary, nullable=False),  # its `WorkerState`, less the status
+    Column("coordinator_id", Id),  # the last to have heard from it
+    Column("empties_for", BigInteger),  # the queue, of jobs that run alone, that it makes room for
     Index("workers_by_status", "status", "created_at"),
+)
+
+coordinators = Table(
+    "coordinators",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("beat_at", Double, nullable=False),
+    Column("steady_since", Double, nullable=False),
 )
 
 # What each live worker serves.
@@ -205,7 +237,7 @@ offers = Table(
     Column("status", Text, nullable=False),
     Column("capabilities", Text, nullable=False),
     Column("created_at", BigInteger, nullable=False),
-    Index("offers_by_model", "model", "status", "capabilities"),
+    Index("offers_by_model", "model", "status"),
 )
 
 # Simple workers have no identity, so they are known by model.

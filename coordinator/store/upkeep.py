@@ -9,13 +9,16 @@ from sqlalchemy import delete, select, update
 
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.requests import parse_request
+from coordinator.store.crashes import release
 from coordinator.store.database import Database, Transaction
 from coordinator.store.encoding import within_budget
 from coordinator.store.endings import JOBS_TO_END, end_jobs
-from coordinator.store.leases import MAX_CLAIM_BYTES, SIMPLE_WORKER, release
+from coordinator.store.leases import MAX_CLAIM_BYTES, SIMPLE_WORKER
 from coordinator.store.offers import Fleet
-from coordinator.store.queues import OPEN_QUEUES, head_of, split_capabilities
+from coordinator.store.pulse import Pulse
+from coordinator.store.queues import head_of, split_capabilities
 from coordinator.store.results import Ending
+from coordinator.store.simple import SIMPLE_LEASE_SECONDS
 from coordinator.store.tables import (
     QUEUE_HAS_JOBS,
     Record,
@@ -28,11 +31,14 @@ from coordinator.store.tables import (
     results,
     workers,
 )
+from coordinator.store.turns import lane_heads
 from coordinator.store.workers import LIVE, retire
 
 JOBS_PER_STEP = 1000
 ABANDONED_UPLOAD_SECONDS = 24 * 3600
 _CHUNKS_PER_STEP = 16
+
+_LOST = "the worker was lost."
 
 _CLOSING = {
     "cancelling": Ending.withdrawn(
@@ -45,34 +51,61 @@ _CLOSING = {
 
 
 class Upkeep:
-    def __init__(self, database: Database, lease_seconds: float) -> None:
+    def __init__(self, database: Database, pulse: Pulse, lease_seconds: float) -> None:
         self._database = database
+        self._pulse = pulse
         self._lease_seconds = lease_seconds
-        self._opened_at = database.clock()
 
     def reclaim_leases(self) -> bool:
-        """Requeue the jobs of workers that have been silent for a whole lease."""
-        now = self._database.clock()
-        if now - self._opened_at <= self._lease_seconds:
-            return False  # workers could not report while the coordinator was down
-        silent = select(workers.c.id).where(
-            workers.c.status.in_(LIVE), workers.c.last_seen_at < now - self._lease_seconds
+        """Requeue the jobs of workers that have been silent for a whole lease.
+
+        This is also the coordinator's pulse, so each one that serves workers must run it itself.
+        """
+        now, listening = self._pulse.beat()
+        lease_ago = now - self._lease_seconds
+        latest_break = max(listening.values())
+        heard_by = workers.c.coordinator_id
+        could_report = heard_by.in_([key for key, since in listening.items() if since < lease_ago])
+        if latest_break < lease_ago:
+            could_report |= heard_by.not_in(listening)
+            self._reclaim_simple_leases(now, latest_break)
+        silent = select(workers.c.id, heard_by).where(
+            workers.c.status.in_(LIVE), workers.c.last_seen_at < lease_ago, could_report
         )
         with self._database.write() as tx:
-            release(tx, SIMPLE_WORKER, jobs.c.lease_ends_at < now, crashed=True)
-            worker_id = tx.connection.scalar(silent.limit(1).with_for_update(skip_locked=True))
-            if worker_id is not None:
-                retire(tx, worker_id, "lost")
-        return worker_id is not None
+            worker = tx.connection.execute(
+                silent.limit(1).with_for_update(skip_locked=True)
+            ).first()
+            if worker is not None:
+                # One whose coordinator has gone may be well, and only have nobody to talk to.
+                retire(tx, worker.id, "lost", _LOST if worker.coordinator_id in listening else None)
+        return worker is not None
+
+    def _reclaim_simple_leases(self, now: float, latest_break: float) -> None:
+        overdue = jobs.c.lease_ends_at < now
+        with self._database.read() as connection:
+            any_overdue = select(jobs.c.id).where(jobs.c.worker_id == SIMPLE_WORKER, overdue)
+            if connection.scalar(any_overdue.limit(1)) is None:
+                return
+        # A simple worker sends its result once, so an outage during its lease may have eaten it.
+        undisturbed = jobs.c.lease_ends_at >= latest_break + SIMPLE_LEASE_SECONDS
+        for which, crash in (undisturbed, _LOST), (~undisturbed, None):
+            with self._database.write() as tx:
+                release(tx, SIMPLE_WORKER, overdue, which, crash=crash)
 
     def expire_batches(self) -> bool:
         with self._database.write() as tx:
-            flipped = tx.connection.execute(
-                update(batches)
-                .where(batches.c.status == "in_progress", batches.c.expires_at <= int(tx.now))
-                .values(status="finalizing", finalizing_at=int(tx.now), chore="close")
+            due = select(batches.c.id).where(
+                batches.c.status == "in_progress", batches.c.expires_at <= int(tx.now)
             )
-        return flipped.rowcount > 0
+            locked = due.limit(JOBS_PER_STEP).with_for_update(skip_locked=True)
+            if batch_ids := tx.connection.scalars(locked).all():
+                tx.connection.execute(
+                    update(batches)
+                    .where(batches.c.id.in_(batch_ids))
+                    .values(status="finalizing", finalizing_at=int(tx.now), chore="close")
+                )
+        return bool(batch_ids)
 
     def close_batches(self) -> bool:
         """End the lines that cancelled and expired batches have left. No worker is needed."""
@@ -86,10 +119,14 @@ class Upkeep:
 
     def discard_lines(self) -> bool:
         """Delete what was ingested of batches that then failed validation."""
-        owed = self._batches_owed("discard")
-        for batch in owed:
+        progressed = False
+        for batch in self._batches_owed("discard"):
             with self._database.write() as tx:
                 run = tx.connection.execute
+                mine = select(batches.c.id).where(batches.c.id == batch.id)
+                if run(mine.with_for_update(skip_locked=True)).first() is None:
+                    continue
+                progressed = True
                 lines = select(jobs.c.id).where(jobs.c.batch_id == batch.id).limit(JOBS_PER_STEP)
                 job_ids = run(lines).scalars().all()
                 for key in (results.c.job_id, requests.c.job_id, jobs.c.id):
@@ -97,13 +134,13 @@ class Upkeep:
                 if len(job_ids) < JOBS_PER_STEP:
                     run(delete(queues).where(queues.c.batch_id == batch.id))
                     run(update(batches).where(batches.c.id == batch.id).values(chore=None))
-        return bool(owed)
+        return progressed
 
     def refuse_unservable(self) -> bool:
         """Fail, with 400, waiting jobs whose model has workers of which none can honour them."""
         now = self._database.clock()
         with self._database.read() as connection:
-            demanding = connection.execute(OPEN_QUEUES.where(queues.c.needs != "")).all()
+            demanding = [queue for queue in lane_heads(connection) if queue.needs]
             models = {queue.model for queue in demanding}
             fleets = {model: Fleet.of(connection, model, now) for model in models}
         progressed = False
@@ -122,7 +159,8 @@ class Upkeep:
             run(
                 update(files).where(files.c.state == "uploading", abandoned).values(state="deleted")
             )
-            file_id = run(select(files.c.id).where(files.c.state == "deleted").limit(1)).scalar()
+            deleted = select(files.c.id).where(files.c.state == "deleted").limit(1)
+            file_id = run(deleted.with_for_update(skip_locked=True)).scalar()
             if file_id is None:
                 return False
             of_file = file_chunks.c.file_id == file_id

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import ColumnElement, func, select, update
 
@@ -9,6 +10,7 @@ from coordinator.protocol.errors import ApiError, InvalidRequest, TooLarge
 from coordinator.protocol.records import Model, Page, Worker
 from coordinator.protocol.work import (
     MAX_HELD_JOBS,
+    Checkpoint,
     Instruction,
     Lease,
     Outcome,
@@ -18,15 +20,18 @@ from coordinator.protocol.work import (
     Report,
     WorkerState,
 )
+from coordinator.store.checkpoints import save_checkpoints
+from coordinator.store.crashes import CRASHES_TO_ISOLATE, release
 from coordinator.store.database import Database, Transaction
 from coordinator.store.encoding import check_name, encode, encode_leniently
 from coordinator.store.endings import JOBS_TO_END, end_jobs
 from coordinator.store.ids import fetch, is_id, page_of
-from coordinator.store.leases import assignments, claim, release
+from coordinator.store.leases import Claimant, assignments, claim
 from coordinator.store.news import Chunks, News
 from coordinator.store.offers import known_models, make_offers, withdraw_offers
+from coordinator.store.pulse import Pulse
 from coordinator.store.results import Ending
-from coordinator.store.tables import Record, jobs, queues, workers
+from coordinator.store.tables import Record, jobs, workers
 
 LIVE = ("loading", "ready", "draining")
 _FINAL = ("stopped", "failed")
@@ -35,13 +40,17 @@ _PROGRESS = {"lost": 0, "loading": 1, "ready": 2, "draining": 3, "stopped": 4, "
 
 _LISTED_DEPARTURES = 100
 _MAX_NAMES = 1024
+_MAX_REASON_CHARACTERS = 2000
 
 _RUNNING_JOBS = select(func.count()).where(jobs.c.worker_id == workers.c.id).scalar_subquery()
 _WORKERS = select(workers, _RUNNING_JOBS.label("running_jobs"))
 
 
 class Workers:
-    def __init__(self, database: Database, lease_seconds: float, expected: Sequence[Model]) -> None:
+    def __init__(
+        self, database: Database, pulse: Pulse, lease_seconds: float, expected: Sequence[Model]
+    ) -> None:
+        self._pulse = pulse
         self._database = database
         self._lease_seconds = lease_seconds
         self._expected_models = expected
@@ -50,24 +59,33 @@ class Workers:
         """Renew the worker's leases, square them with what it holds, and give it more."""
         _check_id(worker_id)
         _check_state(poll.state)
-        with self._database.write() as tx:
-            status, must_break = _check_in(tx, worker_id, poll.state)
-            leases = tx.connection.execute(
-                select(jobs.c.id, jobs.c.attempts)
-                .where(jobs.c.worker_id == worker_id)
-                .with_for_update()
-            )
-            leased = {Lease(*row) for row in leases}
+        with self._pulse.hearing_a_worker(), self._database.write() as tx:
+            status, worker = _check_in(tx, worker_id, poll.state, self._heard(tx))
+            must_break = worker.must_break
+            # The worker's row is locked, so these can only end meanwhile, which is harmless.
+            rows = tx.connection.execute(
+                select(jobs.c.id, jobs.c.attempts, jobs.c.crashes).where(
+                    jobs.c.worker_id == worker_id
+                )
+            ).all()
+            leased = {Lease(job_id, attempt) for job_id, attempt, _ in rows}
             undelivered = sorted(lease.job for lease in leased.difference(poll.held))
             to_run: list[str] = []
             if status == "ready" and not must_break:
                 to_run = undelivered
                 room = min(poll.want - len(undelivered), MAX_HELD_JOBS - len(leased))
-                if room > 0:
-                    serves = queues.c.model.in_(poll.state.models)
-                    to_run += claim(tx, worker_id, serves, poll.state.capabilities, room)
+                runs_one_alone = len(rows) == 1 and rows[0].crashes >= CRASHES_TO_ISOLATE
+                if room > 0 and not runs_one_alone:
+                    claimant = Claimant(
+                        worker_id,
+                        set(poll.state.models),
+                        poll.state.capabilities,
+                        is_empty=not leased and not poll.held,
+                        empties_for=worker.empties_for,
+                    )
+                    to_run += claim(tx, claimant, room)
             elif undelivered:
-                release(tx, worker_id, jobs.c.id.in_(undelivered), crashed=False)
+                release(tx, worker_id, jobs.c.id.in_(undelivered))
             must_break = must_break or status in _FINAL
             return Instruction(
                 message="break" if must_break else "run" if to_run else "continue",
@@ -77,20 +95,25 @@ class Workers:
             )
 
     def report(self, worker_id: str, report: Report) -> Receipt:
-        """Pass on progress and store outcomes, of the attempts that this worker still holds.
+        """Pass on progress and store outcomes and checkpoints, of attempts that the worker holds.
 
         A report of progress alone writes nothing, so it leaves the renewal of leases to polls.
         """
         _check_id(worker_id)
-        for param, entries in ("outcomes", report.outcomes), ("progress", report.progress):
-            if len(entries) > MAX_HELD_JOBS:
+        for param in "outcomes", "progress", "checkpoints":
+            if len(getattr(report, param)) > MAX_HELD_JOBS:
                 raise TooLarge(f"'{param}' holds {MAX_HELD_JOBS} entries at most.", param=param)
         endings = {outcome.lease: _ending(outcome) for outcome in report.outcomes}
         ongoing = [progress for progress in report.progress if progress.lease not in endings]
-        dropped = self._announce(worker_id, ongoing) if ongoing else []
-        if endings or not ongoing:
-            dropped += self._end(worker_id, endings)
-        return Receipt(dropped=dropped)
+        saves = {each.lease: each for each in report.checkpoints if each.lease not in endings}
+        with self._pulse.hearing_a_worker():
+            dropped = self._announce(worker_id, ongoing) if ongoing else []
+            if endings or saves or not ongoing:
+                dropped += self._store(worker_id, endings, saves)
+        return Receipt(dropped=list(dict.fromkeys(dropped)))
+
+    def _heard(self, tx: Transaction) -> dict[str, Any]:
+        return {"last_seen_at": tx.now, "coordinator_id": self._pulse.coordinator_id}
 
     def _announce(self, worker_id: str, progress: Sequence[Progress]) -> list[Lease]:
         """Returns the leases that are void."""
@@ -106,18 +129,22 @@ class Workers:
         self._database.announce(News(progress=current))
         return [lease for lease in leases if lease not in held]
 
-    def _end(self, worker_id: str, endings: Mapping[Lease, Ending]) -> list[Lease]:
+    def _store(
+        self, worker_id: str, endings: Mapping[Lease, Ending], saves: Mapping[Lease, Checkpoint]
+    ) -> list[Lease]:
         """Returns the leases that are void."""
+        leases = [*endings, *saves]
         with self._database.write() as tx:
             tx.connection.execute(
                 update(workers)
                 .where(workers.c.id == worker_id, workers.c.status.in_(LIVE))
-                .values(last_seen_at=tx.now)
+                .values(self._heard(tx))
             )
-            locked = JOBS_TO_END.where(_held_by(worker_id, endings)).with_for_update()
+            locked = JOBS_TO_END.where(_held_by(worker_id, leases)).with_for_update()
             held = {Lease(row.id, row.attempts): row for row in tx.connection.execute(locked)}
+            save_checkpoints(tx, [(held[at], each) for at, each in saves.items() if at in held])
             end_jobs(tx, [(held[lease], end) for lease, end in endings.items() if lease in held])
-        return [lease for lease in endings if lease not in held]
+        return [lease for lease in leases if lease not in held]
 
     def get(self, worker_id: str) -> Worker:
         with self._database.read() as connection:
@@ -149,11 +176,13 @@ class Workers:
         return self.get(worker_id)
 
 
-def retire(tx: Transaction, worker_id: str, status: str) -> None:
-    """Take back all that a stopped, failed or lost worker had."""
-    tx.connection.execute(update(workers).where(workers.c.id == worker_id).values(status=status))
+def retire(tx: Transaction, worker_id: str, status: str, crash: str | None) -> None:
+    """Take back all that a stopped, failed or lost worker had. A `crash` counts against it all."""
+    tx.connection.execute(
+        update(workers).where(workers.c.id == worker_id).values(status=status, empties_for=None)
+    )
     withdraw_offers(tx, worker_id)
-    release(tx, worker_id, crashed=status != "stopped")
+    release(tx, worker_id, crash=crash)
     tx.news.workers.add(worker_id)
 
 
@@ -173,8 +202,10 @@ def _check_state(state: WorkerState) -> None:
             check_name(name, param)
 
 
-def _check_in(tx: Transaction, worker_id: str, state: WorkerState) -> tuple[str, bool]:
-    """Store what a worker says of itself. Returns its status, and whether it must break."""
+def _check_in(
+    tx: Transaction, worker_id: str, state: WorkerState, heard: dict[str, Any]
+) -> tuple[str, Record]:
+    """Store what a worker says of itself. Returns its status, and its row as it was."""
     this_worker = workers.c.id == worker_id
     locked = select(workers).where(this_worker).with_for_update()
     row = tx.connection.execute(locked).first()
@@ -184,26 +215,27 @@ def _check_in(tx: Transaction, worker_id: str, state: WorkerState) -> tuple[str,
         tx.insert_if_absent(workers, newcomer | {"created_at": int(tx.now), "last_seen_at": tx.now})
         row = tx.connection.execute(locked).one()
     if row.status in _FINAL:
-        return row.status, row.must_break
+        return row.status, row
 
     if _PROGRESS[state.status] < _PROGRESS[row.status]:
-        tx.connection.execute(update(workers).where(this_worker).values(last_seen_at=tx.now))
-        return row.status, row.must_break
+        tx.connection.execute(update(workers).where(this_worker).values(heard))
+        return row.status, row
 
     profile = state.model_dump(exclude={"status"})
     tx.connection.execute(
         update(workers)
         .where(this_worker)
-        .values(status=state.status, last_seen_at=tx.now, profile=encode_leniently(profile))
+        .values(status=state.status, profile=encode_leniently(profile), **heard)
     )
     before = json.loads(row.profile)
     if state.status in _FINAL:
-        retire(tx, worker_id, state.status)
+        reason = (state.error or "the worker failed and gave no reason")[:_MAX_REASON_CHARACTERS]
+        retire(tx, worker_id, state.status, reason if state.status == "failed" else None)
     elif state.status != row.status or any(
         profile[key] != before[key] for key in ("models", "capabilities")
     ):
         make_offers(tx, worker_id, state)
-    return state.status, row.must_break
+    return state.status, row
 
 
 def _held_by(worker_id: str, leases: Iterable[Lease]) -> ColumnElement[bool]:

@@ -2,13 +2,29 @@ import pytest
 
 from coordinator.chores import Chores
 from coordinator.store import Store, sqlite_url
+from coordinator.store.tables import metadata
+from tests.servers import postgres  # noqa: F401
 from tests.store.actors import LEASE, Clock
 
 
-@pytest.fixture
-def database_url(tmp_path):
-    """An empty database. Every test of the store gets its database from here."""
-    return sqlite_url(tmp_path / "data")
+@pytest.fixture(scope="session")
+def migrated_postgres(postgres):  # noqa: F811
+    url = postgres.new_database()
+    Store.open(url).close()
+    return url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    """A database with no rows. Every test of the store gets its database from here."""
+    if request.param == "sqlite":
+        return sqlite_url(tmp_path / "data")
+    url = request.getfixturevalue("migrated_postgres")
+    import psycopg
+
+    with psycopg.connect(url) as connection:
+        connection.execute(";".join(f'DELETE FROM "{table}"' for table in metadata.tables))
+    return url
 
 
 @pytest.fixture

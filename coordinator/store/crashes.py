@@ -1,0 +1,70 @@
+"""Taking jobs back from a worker, and finding the one that brings workers down.
+
+A crash says little about any one of the jobs on board, so after two a job only moves to a queue
+whose jobs run alone. There it takes two more to fail it, since a preempted machine looks the same.
+"""
+
+from collections import Counter, defaultdict
+
+from sqlalchemy import ColumnElement, select, update
+
+from coordinator.protocol.errors import ApiError
+from coordinator.protocol.work import MAX_HELD_JOBS
+from coordinator.store.database import Transaction
+from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.queues import OPEN_QUEUES, adjust_waiting, isolation_queue
+from coordinator.store.results import Ending
+from coordinator.store.tables import Record, jobs, queues
+
+CRASHES_TO_ISOLATE = 2
+CRASHES_TO_FAIL = CRASHES_TO_ISOLATE + 2
+
+
+def release(
+    tx: Transaction, worker_id: str, *only: ColumnElement[bool], crash: str | None = None
+) -> None:
+    """Put a worker's jobs back in their old places. A `crash`, the reason, counts against them."""
+    held = JOBS_TO_END.where(jobs.c.worker_id == worker_id, *only).with_for_update()
+    counted = int(crash is not None)
+    by_queue: dict[int, list[str]] = defaultdict(list)
+    suspects: dict[int, list[str]] = defaultdict(list)
+    culprits: list[Record] = []
+    for job in tx.connection.execute(held).all():
+        if job.crashes + counted >= CRASHES_TO_FAIL:
+            culprits.append(job)
+        elif counted and job.crashes + counted == CRASHES_TO_ISOLATE:
+            suspects[job.queue_id].append(job.id)
+        else:
+            by_queue[job.queue_id].append(job.id)
+    if suspects:
+        of_suspects = select(queues).where(queues.c.id.in_(suspects)).order_by(queues.c.id)
+        for queue in tx.connection.execute(of_suspects).all():
+            by_queue[isolation_queue(tx, queue)] += suspects[queue.id]
+    if by_queue:
+        _requeue(tx, by_queue, counted)
+    if culprits:
+        message = f"This request crashed its worker repeatedly, also when it ran alone: {crash}"
+        ending = Ending.refused(ApiError(message, code="worker_crashed"))
+        end_jobs(tx, [(job, ending) for job in culprits])
+
+
+def _requeue(tx: Transaction, by_queue: dict[int, list[str]], crashes: int) -> None:
+    for queue_id, job_ids in by_queue.items():
+        tx.connection.execute(
+            update(jobs)
+            .where(jobs.c.id.in_(job_ids))
+            .values(
+                status="submitted",
+                queue_id=queue_id,
+                worker_id=None,
+                lease_ends_at=None,
+                crashes=jobs.c.crashes + crashes,
+            )
+        )
+    returned = Counter({queue_id: len(job_ids) for queue_id, job_ids in by_queue.items()})
+    adjust_waiting(tx, returned)
+    for queue in tx.connection.execute(OPEN_QUEUES.where(queues.c.id.in_(returned))):
+        # Not every worker with room may take a job that runs alone, so all of them are woken.
+        tx.news.new_jobs[queue.model] += MAX_HELD_JOBS if queue.alone else returned[queue.id]
+        if queue.urgent:
+            tx.news.returned_jobs.update(by_queue[queue.id])
