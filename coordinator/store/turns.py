@@ -10,7 +10,7 @@ and being served by some workers loses none with the others.
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sqlalchemy import Connection, ScalarSelect, Select, bindparam, func, select, update
@@ -130,7 +130,7 @@ class Turns:
             turns = {lane: self._owner_stamps[self._heads[lane].owner] for lane in sorted(served)}
             self._tx.upsert(lanes, [{"id": lane, "turn": turn} for lane, turn in turns.items()])
 
-    def _stamps_by_batch(self) -> Mapping[int, int]:
+    def _stamps_by_batch(self) -> dict[int, int]:
         siblings = select(queues.c.id, queues.c.lane, queues.c.batch_id).where(
             queues.c.batch_id.in_(self._batch_stamps), QUEUE_HAS_JOBS
         )

@@ -5,7 +5,7 @@ be more. So it is safe to run at any time, in any number of processes.
 """
 
 import orjson
-from sqlalchemy import delete, select, update
+from sqlalchemy import ColumnElement, delete, select, update
 
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.requests import parse_request
@@ -65,7 +65,8 @@ class Upkeep:
         lease_ago = now - self._lease_seconds
         latest_break = max(listening.values())
         heard_by = workers.c.coordinator_id
-        could_report = heard_by.in_([key for key, since in listening.items() if since < lease_ago])
+        steady = [key for key, since in listening.items() if since < lease_ago]
+        could_report: ColumnElement[bool] = heard_by.in_(steady)
         if latest_break < lease_ago:
             could_report |= heard_by.not_in(listening)
             self._reclaim_simple_leases(now, latest_break)

@@ -1,10 +1,17 @@
+import importlib
+from pathlib import Path
+
 import pytest
 
 from coordinator.chores import Chores
-from coordinator.store import Store, sqlite_url
+from coordinator.store import Store, sqlite_url, tables
 from coordinator.store.tables import metadata
 from tests.servers import postgres  # noqa: F401
 from tests.store.actors import LEASE, Clock
+
+# The whole schema, whatever else this run imports.
+for module in Path(tables.__file__).parent.glob("*_tables.py"):
+    importlib.import_module(f"coordinator.store.{module.stem}")
 
 
 @pytest.fixture(scope="session")

@@ -9,10 +9,21 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, event, inspect
 
 from coordinator.protocol.errors import InferqError, Unavailable
+from coordinator.protocol.work import Outcome
 from coordinator.store import Store, sqlite_url
 from coordinator.store.engines import journal_mode
 from coordinator.store.tables import metadata
-from tests.store.actors import LEASE, URL, FakeWorker, body, line, lines, parse, start_batch
+from tests.store.actors import (
+    LEASE,
+    URL,
+    FakeWorker,
+    body,
+    completion,
+    line,
+    lines,
+    parse,
+    start_batch,
+)
 
 
 def test_migrations_reach_the_declared_schema(store):
@@ -20,6 +31,10 @@ def test_migrations_reach_the_declared_schema(store):
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+
+
+@on_sqlite
 def test_migrated_indexes_have_the_declared_conditions(store):
     # Alembic's comparison does not look at these.
     def conditions(engine):
@@ -71,6 +86,7 @@ def test_a_schema_from_a_newer_release_is_refused(tmp_path):
         Store.open(sqlite_url(tmp_path))
 
 
+@on_sqlite
 def test_a_full_database_refuses_the_write_and_keeps_the_rest(store):
     kept = store.jobs.submit(URL, body())
     with store.database.read() as connection:
@@ -78,6 +94,19 @@ def test_a_full_database_refuses_the_write_and_keeps_the_rest(store):
     with pytest.raises(Unavailable, match="full"):
         store.jobs.submit(URL, body("x" * 100_000))
     assert store.jobs.list().data == [kept]
+
+    worker = FakeWorker(store)
+    (job,) = worker.poll(1).jobs
+    long = Outcome(lease=job.lease, result=completion("x" * 100_000))
+    with pytest.raises(Unavailable, match="full"):
+        worker.report(long)
+    assert store.jobs.get(kept.id).status == "running"
+    with store.database.read() as connection:
+        connection.exec_driver_sql("PRAGMA max_page_count = 1000000")
+    assert worker.report(long).dropped == []
+    assert store.jobs.get(kept.id).result == long.result
+    with store.database.read() as connection:
+        assert connection.exec_driver_sql("PRAGMA integrity_check").scalar() == "ok"
 
 
 def test_wal_is_not_used_on_a_network_file_system():
@@ -87,12 +116,13 @@ def test_wal_is_not_used_on_a_network_file_system():
     assert journal_mode(Path("/homely/inferq.db"), mounts) == "WAL"
 
 
+@on_sqlite
 def test_no_statement_scans_or_sorts_a_big_table(store, clock, catch_up):
     seen = {}
 
     @event.listens_for(store.database.engine, "before_cursor_execute")
     def record(_connection, _cursor, statement, parameters, _context, many):
-        if statement.startswith(("SELECT", "UPDATE", "DELETE")):
+        if statement.startswith(("WITH", "SELECT", "UPDATE", "DELETE")):
             seen[statement] = parameters[0] if many else parameters
 
     batch_id = start_batch(store, lines(9) + line("long", min_tokens=1) + line("bad", n=0))

@@ -82,7 +82,7 @@ class History:
         self.clock.now += self.random.uniform(0, LEASE)
 
     def chore(self):
-        for step in self.random.sample(self.chores._steps, 3):
+        for step in self.random.sample(self.chores._all_steps, 3):
             step()
 
     def step(self):
