@@ -48,7 +48,7 @@ class LocalWorker:
         """None while it runs; negative if a signal killed it."""
         return self._process.poll()
 
-    def connect(self, url: str, api_key: str | None = None) -> None:
+    def connect(self, url: str) -> None:
         """Have the worker load its model and serve this process's coordinator."""
         from coordinator.api.access import LOCAL_WORKER_KEY
 

@@ -10,7 +10,6 @@ from pydantic import Field
 from coordinator.api.parsing import Body, PageQuery, Query, idempotency_key, read, read_query
 from coordinator.api.services import Injected
 from coordinator.api.webhooks import check_webhook
-from coordinator.api.webhooks import check_webhook
 from coordinator.protocol.records import Batch, Page
 
 router = APIRouter(prefix="/v1/batches")
@@ -35,7 +34,6 @@ class ResultsQuery(Query):
 @router.post("")
 async def create_batch(request: Request, services: Injected) -> Batch:
     batch = await read(request, NewBatch)
-    check_webhook(request, batch.metadata)
     check_webhook(request, batch.metadata)
     return await run_in_threadpool(
         services.store.batches.create,

@@ -48,7 +48,7 @@ def unfinished_input(database: Database, batch: Record) -> Iterator[bytes]:
     read = copied = 0
     for lines in _whole_lines(stream_chunks(database, file.id, 0, file.bytes)):
         ids = [line_job_id(batch.id, read + offset + 1) for offset in range(len(lines))]
-        among = select(jobs.c.id).where(jobs.c.id.between(ids[0], ids[-1]))
+        among = select(jobs.c.id).where(jobs.c.id >= ids[0], jobs.c.id <= ids[-1])
         with database.read() as connection:
             unfinished = set(connection.scalars(among.where(jobs.c.status != "finished")))
         kept = [line for line, job_id in zip(lines, ids, strict=True) if job_id in unfinished]
