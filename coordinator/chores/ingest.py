@@ -1,12 +1,13 @@
 """Reads batches' input files into lines, and checks their envelopes."""
 
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 
 from coordinator.protocol.records import LineError
 from coordinator.protocol.requests import EMBEDDINGS_URL, URLS
 from coordinator.store import Store
-from coordinator.store.ingest import Chunk, Cursor, Line
+from coordinator.store.ingest import Chunk, Cursor, Line, giving_way
 
 MAX_LINE_BYTES = 16 * 2**20
 MAX_CUSTOM_ID_BYTES = 2048
@@ -25,7 +26,7 @@ def ingest_batches(store: Store) -> bool:
 
 def read_chunk(cursor: Cursor, pieces: Iterable[bytes]) -> Chunk:
     chunk = Chunk(cursor.bytes_read, cursor.lines_read)
-    for raw in _physical_lines(pieces):
+    for raw in giving_way(_physical_lines(pieces)):
         chunk.lines_read += 1
         chunk.bytes_read += len(raw)
         if len(raw) > MAX_LINE_BYTES:
@@ -34,7 +35,7 @@ def read_chunk(cursor: Cursor, pieces: Iterable[bytes]) -> Chunk:
             chunk.bytes_read = cursor.file_bytes  # the batch has failed, so read no further
             break
         # Bytes that are not UTF-8 become lone surrogates, for which a body alone is refused.
-        text = raw.decode("utf-8-sig", errors="surrogateescape")
+        text = raw.removeprefix(BOM_UTF8).decode(errors="surrogateescape")
         if text.strip():
             parsed = _parse_line(chunk.lines_read, text, cursor.endpoint)
             if isinstance(parsed, Line):

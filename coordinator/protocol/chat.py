@@ -11,6 +11,7 @@ from coordinator.protocol.structured import Schema
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 128
+_TEXT_ONLY: tuple[Literal["text"]] = ("text",)
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 
@@ -45,9 +46,9 @@ class Message(Part):
         Annotated[list[TextPart], Field(fail_fast=True)] | None, BeforeValidator(_as_parts)
     ] = None
     name: str | None = None
-    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default_factory=list, fail_fast=True)
     tool_call_id: str | None = None
-    annotations: list[Any] = Field(default=[], max_length=0)
+    annotations: list[Any] = Field(default_factory=list, max_length=0)
     """The SDK's own messages have it, empty, when they are sent back."""
 
     @property
@@ -88,11 +89,11 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: int | None = Field(default=None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     """By default true, unless `continue_final_message` is."""
     continue_final_message: bool = False
-    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
     parallel_tool_calls: bool = True
 
@@ -102,7 +103,9 @@ class ChatRequest(GenerationRequest):
     safety_identifier: str | None = None
     store: Literal[False] = False
     service_tier: Literal["auto", "default"] = "auto"
-    modalities: list[Literal["text"]] = Field(default=["text"], fail_fast=True)
+    modalities: list[Literal["text"]] = Field(
+        default_factory=lambda: list(_TEXT_ONLY), fail_fast=True
+    )
 
     CAPABILITIES: ClassVar[dict[str, Capability]] = GenerationRequest.CAPABILITIES | {
         "messages": Capability.CHAT,

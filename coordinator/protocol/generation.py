@@ -1,6 +1,7 @@
 """The parameters that completions and chat have in common."""
 
 from abc import abstractmethod
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -23,6 +24,12 @@ class StreamOptions(Part):
     include_obfuscation: Literal[False] = False
 
 
+@cache
+def _defaults(shape: type[Part]) -> dict[str, Any]:
+    fields = shape.model_fields.items()
+    return {name: field.get_default(call_default_factory=True) for name, field in fields}
+
+
 class GenerationRequest(StructuredParameters):
     model: str = Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")
     temperature: float = Field(default=1.0, ge=0, le=2)
@@ -35,12 +42,14 @@ class GenerationRequest(StructuredParameters):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, gt=0)
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, fail_fast=True
+        default_factory=dict, fail_fast=True
     )
     min_tokens: int = Field(default=0, ge=0)
     ignore_eos: bool = False
-    stop: Annotated[list[StopString], Field(max_length=MAX_STOPS), as_list] = []
-    stop_token_ids: list[TokenId] = Field(default=[], max_length=1024)
+    stop: Annotated[list[StopString], Field(max_length=MAX_STOPS), as_list] = Field(
+        default_factory=list
+    )
+    stop_token_ids: list[TokenId] = Field(default_factory=list, max_length=1024)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
@@ -74,11 +83,11 @@ class GenerationRequest(StructuredParameters):
 
     def needs(self) -> dict[Capability, str]:
         """The capabilities that a worker must have, each with a parameter that asks for it."""
-        defaults: dict[str, Any] = type(self).model_fields
+        defaults = _defaults(type(self))
         needs = {
             self.CAPABILITIES[name]: name
             for name in sorted(self.model_fields_set & self.CAPABILITIES.keys(), reverse=True)
-            if getattr(self, name) != defaults[name].default
+            if getattr(self, name) != defaults[name]
         }
         if structure := self.structure:
             needs[Capability.STRUCTURED] = structure.param

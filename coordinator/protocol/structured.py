@@ -84,6 +84,8 @@ class StructuredParameters(Part):
         return next(iter(self._structures()), None)
 
     def _structures(self) -> list[Structure]:
+        if self.model_fields_set.isdisjoint(_PARAMETERS):
+            return []
         forms = [
             Structure("guided_json", "json", self.guided_json),
             Structure("guided_regex", "regex", self.guided_regex),
@@ -107,3 +109,6 @@ class StructuredParameters(Part):
         if len(asked := self._structures()) > 1:
             raise invalid(asked[1].param, f"it cannot be combined with '{asked[0].param}'")
         return self
+
+
+_PARAMETERS = frozenset(StructuredParameters.model_fields)

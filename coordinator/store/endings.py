@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import delete, insert, select, update
 
+from coordinator.store.bulk import among, insert_rows
 from coordinator.store.database import Transaction
 from coordinator.store.files import publish_results
 from coordinator.store.queues import adjust_waiting
@@ -25,6 +26,8 @@ JOBS_TO_END = select(
     jobs.c.crashes,
     jobs.c.checkpoint_tokens,
 )
+
+_RESULT_COLUMNS = ("job_id", "batch_id", "number", "status_code", "size", "body")
 
 # A batch stays `finalizing` only while its unfinished lines are being expired.
 _FINAL_STATUS = {"in_progress": "completed", "cancelling": "cancelled", "finalizing": "expired"}
@@ -48,7 +51,7 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
     for status, job_ids in by_status.items():
         tx.connection.execute(
             update(jobs)
-            .where(jobs.c.id.in_(job_ids))
+            .where(among(tx.connection, jobs.c.id, job_ids))
             .values(status=status, worker_id=None, lease_ends_at=None, ended_at=int(tx.now))
         )
     if checkpointed := [job.id for job, _ in endings if job.checkpoint_tokens is not None]:
@@ -69,7 +72,7 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
         first = batch.completed + batch.failed - len(lines) + 1
         rows += [_result_row(*line, number) for number, line in enumerate(lines, start=first)]
         finish_batch_if_done(tx, batch)
-    tx.connection.execute(insert(results), rows)
+    insert_rows(tx.connection, results, _RESULT_COLUMNS, rows)
 
 
 def finish_batch_if_done(tx: Transaction, batch: Record) -> None:
@@ -105,12 +108,5 @@ def _count_lines(tx: Transaction, batch_id: str, lines: Sequence[tuple[Record, E
     ).one()
 
 
-def _result_row(job: Record, ending: Ending, number: int | None) -> dict[str, Any]:
-    return {
-        "job_id": job.id,
-        "batch_id": job.batch_id,
-        "number": number,
-        "status_code": ending.status_code,
-        "size": len(ending.body),
-        "body": ending.body,
-    }
+def _result_row(job: Record, ending: Ending, number: int | None) -> tuple[Any, ...]:
+    return job.id, job.batch_id, number, ending.status_code, len(ending.body), ending.body

@@ -1,11 +1,13 @@
 """Storing a batch's lines, a chunk at a time, behind a cursor that any process can go on from."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import orjson
 from sqlalchemy import select, update
+from sqlalchemy.exc import IntegrityError
 
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.records import LineError
@@ -22,6 +24,10 @@ from coordinator.store.tables import Record, batches, files, jobs, queues
 MAX_LINE_ERRORS = 100
 MAX_MODELS = 256
 
+_LINES_PER_TURN = 32
+
+_Item = TypeVar("_Item")
+
 
 @dataclass(frozen=True)
 class Cursor:
@@ -37,8 +43,7 @@ class Cursor:
     lines_read: int
 
 
-@dataclass(frozen=True, slots=True)
-class Line:
+class Line(NamedTuple):
     """A line whose envelope is sound. `custom_id` is in JSON."""
 
     number: int
@@ -57,8 +62,7 @@ class Chunk:
     errors: list[LineError] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class _Checked:
+class _Checked(NamedTuple):
     number: int
     job: NewJob
     refusal: Ending | None = None
@@ -94,13 +98,23 @@ class Ingest:
 
         No line can be claimed until the last chunk is in and no envelope was broken.
         """
-        checked = [_check(cursor, line) for line in chunk.lines]  # slow, so outside the lock
+        # Slow, so outside the lock.
+        checked = [_check(cursor, line) for line in giving_way(chunk.lines)]
+        try:
+            self._store(cursor, chunk, checked, look_back=False)
+        except IntegrityError:  # the unique index has met a custom_id of an earlier chunk
+            self._store(cursor, chunk, checked, look_back=True)
+
+    def _store(
+        self, cursor: Cursor, chunk: Chunk, checked: Sequence[_Checked], *, look_back: bool
+    ) -> None:
         this_batch = batches.c.id == cursor.batch_id
         with self._database.write() as tx:
             batch = tx.connection.execute(select(batches).where(this_batch).with_for_update()).one()
             if batch.chore != "ingest" or batch.ingested_bytes != cursor.bytes_read:
                 return
-            admitted, clashes = _admit(tx, batch.id, checked)
+            taken = _taken_ids(tx, batch.id, checked) if look_back else set()
+            admitted, clashes = _admit(tx, batch.id, checked, taken)
             _add_lines(tx, admitted)
 
             total = batch.total + len(admitted)
@@ -126,6 +140,14 @@ class Ingest:
                 _start(tx, batch)
 
 
+def giving_way(lines: Iterable[_Item]) -> Iterator[_Item]:
+    """Frees the GIL often. A request needs it many times, and would wait 5 ms for each."""
+    for count, line in enumerate(lines, start=1):
+        yield line
+        if count % _LINES_PER_TURN == 0:
+            time.sleep(1e-6)
+
+
 def _check(cursor: Cursor, line: Line) -> _Checked:
     batch_id, url = cursor.batch_id, line.url
     job_id = line_job_id(batch_id, line.number)
@@ -141,18 +163,18 @@ def _check(cursor: Cursor, line: Line) -> _Checked:
     return _Checked(line.number, job)
 
 
+def _taken_ids(tx: Transaction, batch_id: str, lines: Sequence[_Checked]) -> set[bytes | None]:
+    custom_ids = [line.job.custom_id for line in lines]
+    earlier = select(jobs.c.custom_id).where(
+        jobs.c.batch_id == batch_id, jobs.c.custom_id.in_(custom_ids)
+    )
+    return set(tx.connection.scalars(earlier))
+
+
 def _admit(
-    tx: Transaction, batch_id: str, lines: Sequence[_Checked]
+    tx: Transaction, batch_id: str, lines: Sequence[_Checked], taken: set[bytes | None]
 ) -> tuple[list[_Checked], list[LineError]]:
     """Split off the lines that clash with earlier ones."""
-    taken = set(
-        tx.connection.scalars(
-            select(jobs.c.custom_id).where(
-                jobs.c.batch_id == batch_id,
-                jobs.c.custom_id.in_([line.job.custom_id for line in lines]),
-            )
-        )
-    )
     models = set(tx.connection.scalars(select(queues.c.model).where(queues.c.batch_id == batch_id)))
     admitted, errors = [], []
     for line in lines:

@@ -1,17 +1,15 @@
 """A job's way in, whether it comes alone or as a line of a batch."""
 
-import secrets
+import random
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from sqlalchemy import insert
 
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.fields import invalid
 from coordinator.protocol.requests import Request, parse_request
+from coordinator.store.bulk import insert_rows
 from coordinator.store.database import Transaction
 from coordinator.store.encoding import encode, printable
 from coordinator.store.queues import QueueKey, add_to_queue
@@ -20,14 +18,20 @@ from coordinator.store.tables import jobs, requests
 # Each cut is a quarter further than the last, from 32 bytes to about 1 MB.
 _PREFIX_CUTS = [int(32 * 1.25**step) for step in range(47)]
 
+_JOB_COLUMNS = (
+    *("id", "queue_id", "position", "size", "batch_id", "custom_id"),
+    *("status", "attempts", "crashes", "created_at"),
+)
+# Seeds are no secret, and the system's randomness would cost a call for each line.
+_SEEDS = random.Random()
+
 
 class Accepted(NamedTuple):
     request: Request
     body: bytes
 
 
-@dataclass(frozen=True, slots=True)
-class NewJob:
+class NewJob(NamedTuple):
     """`queue` is None for a line whose body was refused, which is ended as soon as it is added."""
 
     id: str
@@ -81,33 +85,14 @@ def add_jobs(tx: Transaction, new: Sequence[NewJob]) -> None:
         return
     counts = Counter(job.queue for job in new if job.queue)
     queue_ids = {key: add_to_queue(tx, key, count) for key, count in counts.items()}
-    tx.connection.execute(
-        insert(jobs),
-        [
-            {
-                "id": job.id,
-                "status": "submitted",
-                "queue_id": queue_ids[job.queue] if job.queue else None,
-                "position": job.position,
-                "size": len(job.body),
-                "batch_id": job.batch_id,
-                "custom_id": job.custom_id,
-                "attempts": 0,
-                "crashes": 0,
-                "created_at": int(tx.now),
-            }
-            for job in new
-        ],
-    )
-    # A seed of 53 bits is exact in every JSON parser.
-    bodies = [
-        {
-            "job_id": job.id,
-            "seed": secrets.randbits(53) if job.seed is None else job.seed,
-            "body": job.body,
-        }
-        for job in new
-        if job.queue
-    ]
-    if bodies:
-        tx.connection.execute(insert(requests), bodies)
+    fresh = ("submitted", 0, 0, int(tx.now))
+    rows = []
+    bodies = []
+    for job_id, queue, body, seed, position, batch_id, custom_id in new:
+        queue_id = queue_ids[queue] if queue else None
+        rows.append((job_id, queue_id, position, len(body), batch_id, custom_id, *fresh))
+        if queue:
+            # A seed of 53 bits is exact in every JSON parser.
+            bodies.append((job_id, _SEEDS.getrandbits(53) if seed is None else seed, body))
+    insert_rows(tx.connection, jobs, _JOB_COLUMNS, rows)
+    insert_rows(tx.connection, requests, ("job_id", "seed", "body"), bodies)

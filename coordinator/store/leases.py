@@ -7,6 +7,7 @@ import orjson
 from sqlalchemy import func, select, update
 
 from coordinator.protocol.work import Assignment, Lease
+from coordinator.store.bulk import among
 from coordinator.store.checkpoints import load_checkpoints
 from coordinator.store.database import Transaction
 from coordinator.store.encoding import within_budget
@@ -72,7 +73,7 @@ def claim(
     if claimed:
         tx.connection.execute(
             update(jobs)
-            .where(jobs.c.id.in_(claimed))
+            .where(among(tx.connection, jobs.c.id, claimed))
             .values(
                 status="running",
                 attempts=jobs.c.attempts + 1,
@@ -109,7 +110,7 @@ def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
         )
         .join(queues, queues.c.id == jobs.c.queue_id)
         .join(requests, requests.c.job_id == jobs.c.id)
-        .where(jobs.c.id.in_(job_ids))
+        .where(among(tx.connection, jobs.c.id, job_ids))
     ).all()
     saved = load_checkpoints(tx, [row.id for row in rows if row.checkpoint_tokens is not None])
     by_id = {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, func, select, update
+from sqlalchemy import ColumnElement, Connection, func, select, update
 
 from coordinator.protocol.errors import ApiError, InvalidRequest, TooLarge
 from coordinator.protocol.records import Model, Page, Worker
@@ -20,6 +20,7 @@ from coordinator.protocol.work import (
     Report,
     WorkerState,
 )
+from coordinator.store.bulk import among
 from coordinator.store.checkpoints import save_checkpoints
 from coordinator.store.crashes import CRASHES_TO_ISOLATE, release
 from coordinator.store.database import Database, Transaction
@@ -118,8 +119,10 @@ class Workers:
     def _announce(self, worker_id: str, progress: Sequence[Progress]) -> list[Lease]:
         """Returns the leases that are void."""
         leases = dict.fromkeys(each.lease for each in progress)
-        query = select(jobs.c.id, jobs.c.attempts).where(_held_by(worker_id, leases))
         with self._database.read() as connection:
+            query = select(jobs.c.id, jobs.c.attempts).where(
+                _held_by(connection, worker_id, leases)
+            )
             held = {Lease(*row) for row in connection.execute(query)}
         current = [
             Chunks(each.lease, each.first, [encode(chunk, "progress") for chunk in each.chunks])
@@ -140,7 +143,7 @@ class Workers:
                 .where(workers.c.id == worker_id, workers.c.status.in_(LIVE))
                 .values(self._heard(tx))
             )
-            locked = JOBS_TO_END.where(_held_by(worker_id, leases)).with_for_update()
+            locked = JOBS_TO_END.where(_held_by(tx.connection, worker_id, leases)).with_for_update()
             held = {Lease(row.id, row.attempts): row for row in tx.connection.execute(locked)}
             save_checkpoints(tx, [(held[at], each) for at, each in saves.items() if at in held])
             end_jobs(tx, [(held[lease], end) for lease, end in endings.items() if lease in held])
@@ -238,10 +241,12 @@ def _check_in(
     return state.status, row
 
 
-def _held_by(worker_id: str, leases: Iterable[Lease]) -> ColumnElement[bool]:
+def _held_by(
+    connection: Connection, worker_id: str, leases: Iterable[Lease]
+) -> ColumnElement[bool]:
     """Those of the leases' jobs that the worker holds, under whatever attempt."""
     job_ids = [lease.job for lease in leases if is_id(lease.job)]
-    return jobs.c.id.in_(job_ids) & (jobs.c.worker_id == worker_id)
+    return among(connection, jobs.c.id, job_ids) & (jobs.c.worker_id == worker_id)
 
 
 def _ending(outcome: Outcome) -> Ending:
