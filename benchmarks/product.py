@@ -39,10 +39,10 @@ def time_product(bodies: list[Body], options: WorkerOptions) -> Measurement:
         if (len(results), batch.usage.output_tokens) != (len(bodies), output_tokens(bodies)):
             raise RuntimeError(f"The load was not generated in full: {batch}")
         dtype = client.workers()[0].details["dtype"]
-        return Measurement(seconds, dtype, _peak_rss_bytes(venue.worker.pid))
+        return Measurement(seconds, dtype, peak_rss_bytes(venue.worker.pid))
 
 
-def _peak_rss_bytes(pid: int) -> int:
+def peak_rss_bytes(pid: int) -> int:
     """The kernel's own high-water mark, which covers loading and which no sampling can miss."""
     [kibibytes] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(kibibytes) * 1024

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.machine import describe_machine
-from benchmarks.product import _peak_rss_bytes
+from benchmarks.product import peak_rss_bytes
 from benchmarks.queue import batches
 from benchmarks.queue.idle import time_wakeups
 from benchmarks.queue.lines import URLS, check_results, write_lines
@@ -102,7 +102,7 @@ def measure(database: str, folder: Path, arguments: argparse.Namespace) -> Figur
         for percent in 50, 99:
             name = f"job to one of {arguments.idle_workers} idle workers, p{percent} ms"
             yield name, percentile_ms(wakeups, percent)
-        yield "coordinator's peak RSS, MB", _peak_rss_bytes(pid) / 1e6
+        yield "coordinator's peak RSS, MB", peak_rss_bytes(pid) / 1e6
 
 
 def main() -> None:

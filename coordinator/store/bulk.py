@@ -3,14 +3,16 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Column, ColumnElement, Connection, Table, any_, func
+import orjson
+from sqlalchemy import Column, ColumnElement, Connection, Table, any_, func, select
 from sqlalchemy.exc import DBAPIError
 
 
 def among(connection: Connection, column: Column[str], ids: Collection[str]) -> ColumnElement[bool]:
-    """`column IN ids`. PostgreSQL gets them as one value, which works since no id has a comma."""
+    """`column IN ids`. They go as one value; for PostgreSQL that works since no id has a comma."""
     if connection.dialect.name == "sqlite":
-        return column.in_(ids)
+        listed = func.json_each(orjson.dumps(list(ids)).decode()).table_valued("value")
+        return column.in_(select(listed.c.value))
     return column == any_(func.string_to_array(",".join(ids), ","))
 
 

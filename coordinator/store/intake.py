@@ -17,6 +17,7 @@ from coordinator.store.tables import jobs, requests
 
 # Each cut is a quarter further than the last, from 32 bytes to about 1 MB.
 _PREFIX_CUTS = [int(32 * 1.25**step) for step in range(47)]
+_TAIL_BYTES = 192
 
 _JOB_COLUMNS = (
     *("id", "queue_id", "position", "size", "batch_id", "custom_id"),
@@ -66,13 +67,16 @@ def prefix_position(text: str) -> bytes:
     """A short sort key that puts texts with a common prefix side by side, however long it is.
 
     It strings together checksums of ever longer prefixes. So an index does the sorting, a chunk
-    at a time, without holding the prompts, and at most a fifth of a common prefix goes unseen.
+    at a time, without holding the prompts, and about a fifth of a common prefix may go unseen.
+
+    The tail is left out. It is mostly a line's own, so it would gain little and shuffle the lines,
+    and a claim of rows from all over the file costs twice as much as one in the file's order.
     """
     data = text.encode()
     position = bytearray()
     checksum = start = 0
     for cut in _PREFIX_CUTS:
-        if cut > len(data):
+        if cut > len(data) - _TAIL_BYTES:
             break
         checksum = zlib.crc32(data[start:cut], checksum)
         position += (checksum >> 16).to_bytes(2)

@@ -1,5 +1,6 @@
 """`inferq serve`, `inferq worker` and `inferq chores`."""
 
+import gc
 import os
 import re
 import signal
@@ -108,6 +109,9 @@ def serve(
             expected_models=(options.model,) if options else (),
         )
         coordinator = stack.enter_context(Coordinator(settings))
+        # A full collection of all that was just imported would pause every request for 0.1 s.
+        gc.freeze()
+        gc.set_threshold(20_000)
         say(f"Serving on {coordinator.url}")
         if local:
             stack.callback(local.stop)  # Before the coordinator, which takes its work back.
