@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import orjson
 from sqlalchemy import select
 
-from coordinator.protocol.errors import ApiError, ErrorDetail, InvalidRequest
+from coordinator.protocol.errors import ApiError, ErrorDetail, InvalidRequest, NotFound
 from coordinator.store.database import Database
 from coordinator.store.encoding import encode, encode_leniently, within_budget
 from coordinator.store.tables import jobs, results
@@ -105,14 +105,20 @@ def stream_results(
     if failures is not None:
         code = results.c.status_code
         lines = lines.where(code.is_distinct_from(200) if failures else code == 200)
-    sizes = select(results.c.number, results.c.size)
+    sizes = select(results.c.number, results.c.size, results.c.status_code)
     while after < last:
         rest = (results.c.batch_id == batch_id) & (results.c.number > after)
         with database.read() as connection:
             ahead = sizes.where(rest).order_by(results.c.number)
             rows = connection.execute(ahead.limit(min(_PAGE_LINES, last - after))).all()
-            after = within_budget(rows, _PAGE_BYTES)[-1].number
-            page = lines.where(rest, results.c.number <= after).order_by(results.c.number)
-            data = b"".join(result_line(*row) for row in connection.execute(page))
-        if data:
-            yield data
+            rows = within_budget(rows, _PAGE_BYTES)
+            end = after + len(rows)
+            page = lines.where(rest, results.c.number <= end).order_by(results.c.number)
+            found = connection.execute(page).all()
+        # Numbers have no gaps, so whatever is missing was deleted by retention meanwhile.
+        expected = sum(failures in (None, row.status_code != 200) for row in rows)
+        if not rows or rows[-1].number != end or len(found) != expected:
+            raise NotFound("The batch was deleted while its results were being read.")
+        after = end
+        if found:
+            yield b"".join(result_line(*row) for row in found)

@@ -3,8 +3,8 @@ import threading
 import pytest
 
 from coordinator.chores import Chores
-from coordinator.protocol.errors import Conflict, InvalidRequest, Unavailable
-from coordinator.store import results, upkeep
+from coordinator.protocol.errors import Conflict, InvalidRequest, NotFound, Unavailable
+from coordinator.store import results, tables, upkeep
 from tests.store.actors import (
     URL,
     FakeWorker,
@@ -153,3 +153,16 @@ def test_the_thread_does_chores_and_outlives_their_failures(store, monkeypatch):
         assert ingested.wait(60)
     finally:
         chores.stop()
+
+
+@pytest.mark.parametrize("deleted", [[2], [3], [1, 2, 3]])
+def test_results_that_are_deleted_under_a_reader_are_never_given_short(store, deleted):
+    batch_id = start_batch(store, lines(3))
+    worker = FakeWorker(store)
+    worker.poll(3)
+    worker.finish()
+    reader = store.batches.results(batch_id)
+    with store.database.write() as tx:
+        tx.connection.execute(tables.results.delete().where(tables.results.c.number.in_(deleted)))
+    with pytest.raises(NotFound, match="deleted"):
+        list(reader)
