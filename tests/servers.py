@@ -88,7 +88,13 @@ class Postgres(Server):
     def __init__(self, folder, **settings):
         super().__init__(folder)
         self.settings = settings
+        # Not in `folder`: pytest keeps its folders private, and the server runs as another user.
+        self._data = tempfile.TemporaryDirectory(prefix="inferq-postgres-")
         self.url = self.url_of("postgres")
+
+    def __exit__(self, *_):
+        self.stop()
+        self._data.cleanup()
 
     @staticmethod
     def binaries():
@@ -116,13 +122,11 @@ class Postgres(Server):
 
     def _launch(self, **options):
         options["cwd"] = "/"
-        data = self.folder.resolve() / "data"
-        data.mkdir(mode=0o700, exist_ok=True)
+        data = Path(self._data.name)
         if os.geteuid() == 0:  # PostgreSQL refuses root.
             nobody = pwd.getpwnam("nobody")
             os.chown(data, nobody.pw_uid, nobody.pw_gid)
             options |= {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
-            _let_others_reach(data)
         if not (data / "PG_VERSION").exists():
             initdb = [self.binaries() / "initdb", "-D", data, "-U", "inferq", "-A", "trust"]
             subprocess.run([*initdb, "-E", "UTF8", "--locale=C", "-N"], check=True, **options)
@@ -143,14 +147,6 @@ class Postgres(Server):
         except psycopg.OperationalError:
             return False
         return True
-
-
-def _let_others_reach(path):
-    """pytest makes its temporary folders private. Only folders below the system's are opened."""
-    top = Path(tempfile.gettempdir()).resolve()
-    for folder in path.parents:
-        if top in folder.parents:
-            folder.chmod(folder.stat().st_mode | 0o001)
 
 
 class Redis(Server):

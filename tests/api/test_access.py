@@ -105,13 +105,13 @@ def test_the_first_key_shuts_the_door_for_good(start_coordinator, tmp_path):
 
 
 def test_users_see_their_own_data_and_admins_all(site, model_name):
-    alice, bob, admin = site.user(), site.user(), site.user("admin")
+    research, product, admin = site.user(), site.user(), site.user("admin")
     worker = site.worker(model_name)
-    batch = alice.start_batch(model_name, ["a", 5])  # The second line is in no queue.
+    batch = research.start_batch(model_name, ["a", 5])  # The second line is in no queue.
     worker.finish(*worker.take())
-    batch = alice.ended(batch)
-    job = alice.submit({"model": model_name, "prompt": "x"})
-    lines = [line["response"]["request_id"] for line in alice.results(batch.id)]
+    batch = research.ended(batch)
+    job = research.submit({"model": model_name, "prompt": "x"})
+    lines = [line["response"]["request_id"] for line in research.results(batch.id)]
     file_ids = [batch.input_file_id, batch.output_file_id, batch.error_file_id]
 
     reads = [
@@ -126,37 +126,41 @@ def test_users_see_their_own_data_and_admins_all(site, model_name):
     reads += [f"/v1/jobs?after={job.id}", f"/v1/batches?after={batch.id}"]
     reads += [f"/v1/files?after={batch.input_file_id}"]
     for path in reads:
-        assert [user.http.get(path).status_code for user in (alice, bob, admin)] == [200, 404, 200]
+        assert [user.http.get(path).status_code for user in (research, product, admin)] == [
+            200,
+            404,
+            200,
+        ]
     for path in (
         f"jobs/{job.id}/cancel",
         f"batches/{batch.id}/cancel",
         f"batches/{batch.id}/retry",
     ):
-        refusal(bob.http.post(f"/v1/{path}"), 404)
-    refusal(bob.http.delete(f"/v1/files/{batch.input_file_id}"), 404)
+        refusal(product.http.post(f"/v1/{path}"), 404)
+    refusal(product.http.delete(f"/v1/files/{batch.input_file_id}"), 404)
     with pytest.raises(NotFound):
-        bob.create_batch(batch.input_file_id)
-    assert alice.job(job.id).status == "submitted"
+        product.create_batch(batch.input_file_id)
+    assert research.job(job.id).status == "submitted"
 
     for kind, ids in {"jobs": [job.id], "batches": [batch.id], "files": file_ids}.items():
         hers, his, everyones = (
             {item["id"] for item in user.http.get(f"/v1/{kind}").json()["data"]}
-            for user in (alice, bob, admin)
+            for user in (research, product, admin)
         )
         assert (hers, his) == (set(ids), set())
         assert hers <= everyones
-    assert admin.retry_batch(batch.id).id == next(alice.batches()).id
+    assert admin.retry_batch(batch.id).id == next(research.batches()).id
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_waiting_call_belongs_to_its_caller(site, model_name, background, stream):
-    alice, bob, worker = site.user(), site.user(), site.worker(model_name)
+    research, product, worker = site.user(), site.user(), site.worker(model_name)
     body = {"model": model_name, "prompt": "x", "stream": stream}
-    call = background(alice.http.post, "/v1/completions", json=body)
+    call = background(research.http.post, "/v1/completions", json=body)
     job_id = worker.take()[0].lease.job
     with pytest.raises(NotFound):
-        bob.cancel_job(job_id)
-    alice.cancel_job(job_id)
+        product.cancel_job(job_id)
+    research.cancel_job(job_id)
     refusal(call.result(PATIENCE), 409)
 
 

@@ -19,20 +19,20 @@ def site(coordinator):
 
 
 def test_a_key_stands_for_one_request_of_one_owner(site, model_name):
-    alice, bob = site.user(max_queued=1), site.user()
+    research, product = site.user(max_queued=1), site.user()
     job = {"url": "/v1/completions", "body": {"model": model_name, "prompt": "x"}}
-    refusal(alice.http.post("/v1/jobs", json=job | {"body": {}}, headers=ONCE), 400)
-    first = alice.http.post("/v1/jobs", json=job, headers=ONCE).json()
+    refusal(research.http.post("/v1/jobs", json=job | {"body": {}}, headers=ONCE), 400)
+    first = research.http.post("/v1/jobs", json=job, headers=ONCE).json()
     reordered = job | {"body": {"prompt": "x", "model": model_name}}
-    assert alice.http.post("/v1/jobs", json=reordered, headers=ONCE).json() == first
-    assert bob.http.post("/v1/jobs", json=job, headers=ONCE).json()["id"] != first["id"]
+    assert research.http.post("/v1/jobs", json=reordered, headers=ONCE).json() == first
+    assert product.http.post("/v1/jobs", json=job, headers=ONCE).json()["id"] != first["id"]
     for other in (
-        alice.http.post("/v1/jobs", json=job | {"priority": 1}, headers=ONCE),
-        alice.send_file(b"{}", **ONCE),
+        research.http.post("/v1/jobs", json=job | {"priority": 1}, headers=ONCE),
+        research.send_file(b"{}", **ONCE),
     ):
         assert refusal(other, 409)["code"] == "idempotency_key_reused"
     for key in ("", "k" * 256):
-        reply = bob.http.post("/v1/jobs", json=job, headers={"Idempotency-Key": key})
+        reply = product.http.post("/v1/jobs", json=job, headers={"Idempotency-Key": key})
         assert refusal(reply, 400)["param"] == "Idempotency-Key"
 
 

@@ -10,16 +10,16 @@ def test_keys_are_created_listed_and_revoked(start_coordinator, tmp_path):
     def keys(*arguments):
         return inferq("keys", *arguments, "--data-dir", tmp_path / "data")
 
-    [key] = keys("create", "ada", "--role", "user", "--max-queued", 9).stdout.splitlines()
+    [key] = keys("create", "evals", "--role", "user", "--max-queued", 9).stdout.splitlines()
     url = start_coordinator().url
     assert "INFERQ_API_KEY" in only_error(inferq("status", "--url", url))
     assert inferq("status", "--url", url, INFERQ_API_KEY=f"{key}\r\n").returncode == 0
-    assert keys("revoke", "ada").stdout.splitlines()[1].split()[1:4] == ["ada", "user", "9"]
+    assert keys("revoke", "evals").stdout.splitlines()[1].split()[1:4] == ["evals", "user", "9"]
     assert "revoked" in only_error(inferq("status", "--url", url, INFERQ_API_KEY=key))
     listed = keys("list", "--json").stdout
     assert json.loads(listed)[0]["revoked_at"]
     assert key not in listed
-    assert "'ada'" in only_error(keys("revoke", "ada"))
+    assert "'evals'" in only_error(keys("revoke", "evals"))
     assert "name" in only_error(keys("create", "", "--role", "user"))
 
 

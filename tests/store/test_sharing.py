@@ -66,23 +66,23 @@ def test_keys_expire_and_are_swept(store, clock):
 def test_a_limit_holds_under_a_rush_and_through_ingest(store, race, catch_up):
     keys = Keys(store.database)
     assert keys.identify(digest_of("")) is ANYONE
-    ada = keys.identify(digest_of(keys.create("ada", "user", 5)))
-    file = store.files.for_caller(ada).create("f", "batch", io.BytesIO(batch_file("m", "ab")))
-    batch = store.batches.for_caller(ada).create(file.id, URL)
+    evals = keys.identify(digest_of(keys.create("evals", "user", 5)))
+    file = store.files.for_caller(evals).create("f", "batch", io.BytesIO(batch_file("m", "ab")))
+    batch = store.batches.for_caller(evals).create(file.id, URL)
 
     def submit(one):
         with suppress(QueueFull):
-            return one.jobs.for_caller(ada).submit(URL, BODY)
+            return one.jobs.for_caller(evals).submit(URL, BODY)
 
     admitted = list(filter(None, race(submit)))
     assert len(admitted) == 3
     catch_up()
     assert submit(store) is None
     with pytest.raises(NotFound):
-        store.jobs.for_caller(Caller("bob", "user")).cancel(admitted[0].id)
+        store.jobs.for_caller(Caller("product", "user")).cancel(admitted[0].id)
     store.batches.cancel(batch.id)
     assert len(list(filter(None, race(submit)))) == 2
-    assert [key.name for key in keys.revoke("ada")] == ["ada"]
+    assert [key.name for key in keys.revoke("evals")] == ["evals"]
 
 
 def test_lines_are_counted_wherever_the_chunks_end(store, monkeypatch):

@@ -118,7 +118,7 @@ def test_llama_calls(llama):
     assert said(llama, L_PAINT) == (None, [PAINT], "tool_calls")
     assert said(llama, typed, end="<|eom_id|>") == (None, [PAINT], "tool_calls")
     assert said(llama, f"{L_PAINT}; {L_PAINT}") == (None, [PAINT, PAINT], "tool_calls")
-    for text in ['{"name": "Ada", "parameters": {}}', f"Like this: {L_PAINT}"]:
+    for text in ['{"name": "Oslo", "parameters": {}}', f"Like this: {L_PAINT}"]:
         assert said(llama, text) == (text, [], "stop")
 
 
