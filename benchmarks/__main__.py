@@ -10,7 +10,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.product import time_product
 from benchmarks.workloads import LOADS, MODEL, output_tokens
 from inferq import InferqError
-from inferq.commands.options import parse_size
+from inferq.commands.worker_flags import parse_size
 from inferq.terminal import print_table, say
 from worker.options import WorkerOptions
 

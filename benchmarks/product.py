@@ -3,10 +3,12 @@
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.workloads import Body, output_tokens, write_batch
+from coordinator.client import Client
 from inferq.batches import POLL_SECONDS
 from inferq.venues import private_venue
 from worker.options import WorkerOptions
@@ -27,19 +29,27 @@ def time_product(bodies: list[Body], options: WorkerOptions) -> Measurement:
         while venue.obstacle({options.model}):
             time.sleep(POLL_SECONDS)
 
-        start = time.perf_counter()
-        batch = client.create_batch(client.upload(file).id)
-        while not batch.ended:
-            time.sleep(POLL_SECONDS)
-            venue.obstacle({options.model})  # Raises if the worker has died.
-            batch = client.batch(batch.id)
-        results = list(client.results(batch.id))
-        seconds = time.perf_counter() - start
-
-        if (len(results), batch.usage.output_tokens) != (len(bodies), output_tokens(bodies)):
-            raise RuntimeError(f"The load was not generated in full: {batch}")
+        # `obstacle` raises if the worker has died.
+        seconds = time_batch(client, file, bodies, lambda: venue.obstacle({options.model}))
         dtype = client.workers()[0].details["dtype"]
         return Measurement(seconds, dtype, peak_rss_bytes(venue.worker.pid))
+
+
+def time_batch(
+    client: Client, file: Path, bodies: list[Body], check: Callable[[], object]
+) -> float:
+    """From the start of the upload to the last result."""
+    start = time.perf_counter()
+    batch = client.create_batch(client.upload(file).id)
+    while not batch.ended:
+        time.sleep(POLL_SECONDS)
+        check()
+        batch = client.batch(batch.id)
+    results = list(client.results(batch.id))
+    seconds = time.perf_counter() - start
+    if (len(results), batch.usage.output_tokens) != (len(bodies), output_tokens(bodies)):
+        raise RuntimeError(f"The load was not generated in full: {batch}")
+    return seconds
 
 
 def peak_rss_bytes(pid: int) -> int:

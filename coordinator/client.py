@@ -27,6 +27,7 @@ from coordinator.protocol.errors import (
 )
 from coordinator.protocol.records import Batch, File, Job, Model, Page, Worker
 from coordinator.protocol.requests import COMPLETIONS_URL
+from coordinator.protocol.stages import Meeting, StageOffer
 from coordinator.protocol.work import MAX_POLL_SECONDS, Instruction, Poll, Receipt, Report
 
 __all__ = ["DEFAULT_URL", "Client", "WorkerClient"]
@@ -271,6 +272,9 @@ class WorkerClient(_Connection):
 
     def report(self, report: Report) -> Receipt:
         return self._post(Receipt, f"{self._worker}/report", report.model_dump_json())
+
+    def meet(self, offer: StageOffer) -> Meeting:
+        return self._post(Meeting, f"{self._worker}/meet", offer.model_dump_json())
 
 
 def _parse_url(url: str) -> httpx.URL:

@@ -113,9 +113,10 @@ class Processes:
         self._started = []
         self._numbers = count()
 
-    def start(self, *arguments, **variables):
+    def start(self, *arguments, prefix=(), **variables):
+        """`prefix` is a command that runs another, such as `ip netns exec NAME`."""
         log_path = self._folder / f"{arguments[0]}-{next(self._numbers)}.log"
-        self._started.append(Process(arguments, log_path, variables))
+        self._started.append(Process(arguments, log_path, variables, (*prefix, *INFERQ)))
         return self._started[-1]
 
     def module(self, name, *arguments, **variables):

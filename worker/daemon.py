@@ -12,9 +12,9 @@ from types import FrameType
 from loguru import logger
 
 from coordinator.client import WorkerClient
-from coordinator.protocol.errors import ApiError, InferqError
+from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest
 from coordinator.protocol.work import Assignment, Outcome, WorkerState
-from worker.backends.interface import Backend
+from worker.backends.interface import Backend, Joining, PipelineBroken
 from worker.exchange import Exchange
 from worker.options import WorkerOptions
 from worker.watchdog import Watchdog
@@ -23,16 +23,16 @@ _PATIENCE_SECONDS = 10.0
 """How long a leaving worker tries to reach a coordinator that does not answer."""
 _CHECKPOINT_SECONDS = 5.0
 """About the most work that a killed worker loses."""
-
+_JOIN_SECONDS = 0.25
 
 Load = Callable[[WorkerOptions], Backend]
 
 
 def load_backend(options: WorkerOptions) -> Backend:
     # Imported here, so that the worker is listed during the seconds that torch takes.
-    from worker.backends.local import LocalBackend
+    from worker.backends.selection import load_local_backend
 
-    return LocalBackend(options)
+    return load_local_backend(options)
 
 
 def run_worker(
@@ -51,16 +51,20 @@ class _Daemon:
         self._options = options
         self._id = f"worker-{uuid.uuid4().hex[:12]}"
         self._whereabouts = {"host": socket.gethostname(), "pid": os.getpid()}
-        state = WorkerState(status="loading", models=[options.model], details=self._whereabouts)
-        self._exchange = Exchange(WorkerClient(url, self._id, api_key), state, self._on_break)
+        state = WorkerState(status="loading", models=options.names, details=self._whereabouts)
+        self._client = WorkerClient(url, self._id, api_key)
+        self._watchdog = Watchdog(options.stall_seconds, self._on_stall)
+        self._exchange = Exchange(self._client, state, self._on_break)
         self._loading = False
         self._leaving = False
         self._refusal: InferqError | None = None
 
     def run(self, load: Load) -> int:
-        error = None
+        error, backend = None, None
         try:
-            self._serve(self._load(load))
+            backend = self._load(load)
+            while self._join(backend):
+                self._serve_while_whole(backend)
         except _LoadingInterrupted:
             pass
         except InferqError as failure:
@@ -70,6 +74,8 @@ class _Daemon:
             error = _one_line(failure)
         if self._refusal:
             error = f"The coordinator refused this worker: {self._refusal}"
+        if backend:
+            backend.close(orderly=not error)
         self._exchange.close("failed" if error else "stopped", error, _PATIENCE_SECONDS)
         logger.log("ERROR" if error else "INFO", "{}", error or f"{self._id} has stopped")
         return 1 if error else 0
@@ -89,31 +95,60 @@ class _Daemon:
         finally:
             self._loading = False
 
+    def _join(self, backend: Backend) -> bool:
+        """Wait for the other stages, if there are any. False if told to leave first."""
+        last = None
+        while isinstance(backend, Joining) and not self._leaving:
+            try:
+                missing = backend.join(self._client.meet, lambda: self._exchange.inbox.put(None))
+            except InvalidRequest:
+                raise
+            except InferqError:
+                missing = "the coordinator"
+            if missing is None:
+                break
+            if missing != last:
+                logger.info("Waiting for {}", last := missing)
+            details = self._whereabouts | backend.details() | {"waiting_for": missing}
+            self._exchange.update(0, details=details)
+            time.sleep(_JOIN_SECONDS)
+        return not self._leaving
+
+    def _serve_while_whole(self, backend: Backend) -> None:
+        try:
+            self._serve(backend)
+        except PipelineBroken as broken:
+            logger.warning("{} Its jobs go back to the queue.", str(broken).rstrip(".") + ".")
+            self._exchange.save(broken.checkpoints)
+            self._exchange.start_over(None if broken.orderly else str(broken), _PATIENCE_SECONDS)
+
     def _serve(self, backend: Backend) -> None:
         logger.info("{} is ready: {}", self._id, backend.details())
-        self._exchange.update(0, status="ready", capabilities=sorted(backend.capabilities))
-        watchdog = Watchdog(self._options.stall_seconds, self._on_stall)
+        details, capabilities = self._whereabouts | backend.details(), sorted(backend.capabilities)
+        self._exchange.update(
+            0, status="ready", capabilities=capabilities, details=details, error=None
+        )
         exchange, saved_at = self._exchange, time.monotonic()
         while not self._leaving:
             exchange.update(backend.room, details=self._whereabouts | backend.details())
             if backend.idle or not exchange.inbox.empty():
-                self._read_inbox(backend, watchdog)
+                self._read_inbox(backend)
                 continue
-            with watchdog.watching():
+            with self._watchdog.watching():
                 exchange.deliver(backend.events())
             if time.monotonic() - saved_at > min(_CHECKPOINT_SECONDS, exchange.lease_seconds / 3):
                 exchange.save(backend.checkpoints())
                 saved_at = time.monotonic()
         exchange.save(backend.checkpoints())
 
-    def _read_inbox(self, backend: Backend, watchdog: Watchdog) -> None:
+    def _read_inbox(self, backend: Backend) -> None:
         """Obey all that is there, or else wait for something."""
         for _ in range(max(1, self._exchange.inbox.qsize())):
             match self._exchange.inbox.get():
                 case None:
                     pass
                 case Assignment() as job:
-                    with watchdog.watching():
+                    with self._watchdog.watching():
                         self._add(backend, job)
                 case lease:
                     backend.abort(lease)

@@ -83,14 +83,26 @@ class Exchange:
             self._unsaved.update({each.lease: each for each in checkpoints})
             self._changed.notify_all()
 
+    def start_over(self, error: str | None, patience: float) -> None:
+        """Deliver what is finished, hand back the rest, and be `loading` again."""
+        self._flush(patience)
+        with self._changed:
+            self.update(0, status="loading", error=error, epoch=self._state.epoch + 1)
+            self._held.clear()
+            while not self.inbox.empty():
+                self.inbox.get()
+        # The long poll in flight would delay the news. If this fails, the next poll has it too.
+        with suppress(InferqError):
+            self._client.poll(Poll(state=self._state))
+
     def close(
         self, status: Literal["stopped", "failed"], error: str | None, patience: float
     ) -> None:
         """Deliver what is finished and hand back the rest, trying for `patience` seconds."""
         deadline = time.monotonic() + patience
         self.update(0, status="draining")
+        self._flush(patience)
         with self._changed:
-            self._changed.wait_for(lambda: not (self._unsent or self._unsaved), patience)
             self._closed = True
             self._changed.notify_all()
         state = self._state.model_copy(update={"status": status, "error": error})
@@ -103,6 +115,11 @@ class Exchange:
                     logger.warning("Leaving without the coordinator knowing: {}", failure)
                     return
                 time.sleep(0.2)
+
+    def _flush(self, patience: float) -> None:
+        self.update(0)
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._unsent or self._unsaved), patience)
 
     def _want(self) -> int:
         return max(0, min(self._room - self.inbox.qsize(), MAX_HELD_JOBS - len(self._held)))
@@ -119,14 +136,6 @@ class Exchange:
     def _poll_forever(self) -> None:
         while instruction := self._persist(self._poll):
             self.lease_seconds = instruction.lease_seconds
-            with self._changed:
-                if self._closed:
-                    return
-                self._drop(instruction.dropped)
-                for job in instruction.jobs:
-                    if job.lease not in self._held:
-                        self._held.add(job.lease)
-                        self.inbox.put(job)
             if instruction.message == "break":
                 self._on_break(None)
             with self._changed:
@@ -142,7 +151,16 @@ class Exchange:
             want = self._want()
             wait = MAX_POLL_SECONDS if want else 0
             poll = Poll(state=self._state, held=list(self._held), want=want, wait=wait)
-        return self._client.poll(poll)
+        instruction = self._client.poll(poll)
+        with self._changed:
+            # What was leased to an earlier epoch has been returned with it.
+            if not self._closed and poll.state.epoch == self._state.epoch:
+                self._drop(instruction.dropped)
+                for job in instruction.jobs:
+                    if job.lease not in self._held:
+                        self._held.add(job.lease)
+                        self.inbox.put(job)
+        return instruction
 
     def _report_forever(self) -> None:
         while self._persist(self._report):

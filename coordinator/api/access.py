@@ -22,7 +22,8 @@ LOCAL_WORKER_KEY = new_secret()
 _LOCAL_WORKER = {digest_of(LOCAL_WORKER_KEY): Caller("", "worker")}
 _PUBLIC_PATHS = {"/health"}
 _WORK_ROUTES = re.compile(
-    r"POST /v1/workers/[^/]+/(poll|report)|GET /eth/instructions/.*|POST /eth/update_status/[^/]+"
+    r"POST /v1/workers/[^/]+/(poll|report|meet)"
+    r"|GET /eth/instructions/.*|POST /eth/update_status/[^/]+"
 )
 _USER_ROUTES = re.compile(r"GET /v1/.*|[A-Z]+ /v1/(?!workers).*", re.DOTALL)
 

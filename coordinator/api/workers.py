@@ -9,6 +9,7 @@ from coordinator.api.replies import json_reply
 from coordinator.api.services import Injected
 from coordinator.protocol.errors import NotFound
 from coordinator.protocol.records import Model, Page, Worker
+from coordinator.protocol.stages import Meeting, StageOffer
 from coordinator.protocol.work import Poll, Report
 
 router = APIRouter(prefix="/v1")
@@ -32,6 +33,12 @@ async def report_work(worker_id: str, request: Request, services: Injected) -> R
     report = await read(request, Report, MAX_REPORT_BYTES)
     receipt = await services.for_worker(services.store.workers.report, worker_id, report)
     return json_reply(receipt.model_dump_json())
+
+
+@router.post("/workers/{worker_id}/meet")
+async def meet_stages(worker_id: str, request: Request, services: Injected) -> Meeting:
+    offer = await read(request, StageOffer)
+    return await services.for_worker(services.store.stages.meet, worker_id, offer)
 
 
 @router.get("/workers")

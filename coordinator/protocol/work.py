@@ -37,6 +37,9 @@ class WorkerState(BaseModel):
     models: list[str] = Field(min_length=1)
     capabilities: list[str] = []
     """Values of `Capability`; plain strings, so that a newer worker can name newer ones."""
+    epoch: int = Field(default=0, ge=0, lt=2**31)
+    """Raised by a worker that is `loading` again, which returns every lease: as a crash if there
+    is an `error`. Otherwise a status only moves forward."""
     error: str | None = None
     details: dict[str, Any] = {}
     """For people to read: host, device, dtype, KV use."""

@@ -12,6 +12,7 @@ from coordinator.store.jobs import Jobs
 from coordinator.store.news import News
 from coordinator.store.pulse import Pulse
 from coordinator.store.simple import SimpleWorkers
+from coordinator.store.stages import Stages
 from coordinator.store.streams import Streams
 from coordinator.store.upkeep import Upkeep
 from coordinator.store.workers import Workers
@@ -32,6 +33,7 @@ class Store:
         expected = [Model(id=name, created=int(database.clock())) for name in expected_models]
         self.pulse = Pulse(database, lease_seconds)
         self.workers = Workers(database, self.pulse, lease_seconds, expected)
+        self.stages = Stages(database)
         self.simple = SimpleWorkers(database)
         self.ingest = Ingest(database)
         self.upkeep = Upkeep(database, self.pulse, lease_seconds)

@@ -58,7 +58,7 @@ class Workers:
 
     def poll(self, worker_id: str, poll: Poll) -> Instruction:
         """Renew the worker's leases, square them with what it holds, and give it more."""
-        _check_id(worker_id)
+        check_worker_id(worker_id)
         _check_state(poll.state)
         with self._pulse.hearing_a_worker(), self._database.write() as tx:
             status, worker = _check_in(tx, worker_id, poll.state, self._heard(tx))
@@ -100,7 +100,7 @@ class Workers:
 
         A report of progress alone writes nothing, so it leaves the renewal of leases to polls.
         """
-        _check_id(worker_id)
+        check_worker_id(worker_id)
         for param in "outcomes", "progress", "checkpoints":
             if len(getattr(report, param)) > MAX_HELD_JOBS:
                 raise TooLarge(f"'{param}' holds {MAX_HELD_JOBS} entries at most.", param=param)
@@ -189,7 +189,7 @@ def retire(tx: Transaction, worker_id: str, status: str, crash: str | None) -> N
     tx.news.workers.add(worker_id)
 
 
-def _check_id(worker_id: str) -> None:
+def check_worker_id(worker_id: str) -> None:
     if not is_id(worker_id):
         raise InvalidRequest(
             "A worker's id is 1 to 128 letters, digits and characters from '._:@-'.", param="id"
@@ -220,7 +220,9 @@ def _check_in(
     if row.status in _FINAL:
         return row.status, row
 
-    if _PROGRESS[state.status] < _PROGRESS[row.status]:
+    before = json.loads(row.profile)
+    epoch = before.get("epoch", 0)
+    if (state.epoch, _PROGRESS[state.status]) < (epoch, _PROGRESS[row.status]):
         tx.connection.execute(update(workers).where(this_worker).values(heard))
         return row.status, row
 
@@ -230,7 +232,8 @@ def _check_in(
         .where(this_worker)
         .values(status=state.status, profile=encode_leniently(profile), **heard)
     )
-    before = json.loads(row.profile)
+    if state.epoch > epoch and state.status not in _FINAL:
+        release(tx, worker_id, crash=state.error and state.error[:_MAX_REASON_CHARACTERS])
     if state.status in _FINAL:
         reason = (state.error or "the worker failed and gave no reason")[:_MAX_REASON_CHARACTERS]
         retire(tx, worker_id, state.status, reason if state.status == "failed" else None)

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from worker.options import WorkerOptions
-
 if TYPE_CHECKING:
     from coordinator.client import Client
 
@@ -57,47 +55,6 @@ def connect(url: str) -> "Client":
     return Client(url, api_key=api_key())
 
 
-def parse_size(text: str) -> int:
-    from pydantic import ByteSize, TypeAdapter, ValidationError
-
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        size = 0
-    if size <= 0:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 2GiB.")
-    return size
-
-
-def _worker_flags(
-    model: Annotated[
-        str | None,
-        option("--model", "--model-name", metavar="M", help="A Hugging Face name or a folder."),
-    ] = None,
-    dtype: Annotated[
-        str, option("--dtype", metavar="T", help="float32, bfloat16, float16 or auto.")
-    ] = WorkerOptions.dtype,
-    threads: Annotated[
-        int | None, option("--threads", min=1, metavar="N", help="CPU threads for the model.")
-    ] = None,
-    kv_cache_bytes: Annotated[
-        int | None,
-        option(
-            "--kv-cache-size",
-            parser=parse_size,
-            metavar="SIZE",
-            help="Memory for the KV pool, such as 512MB.",
-        ),
-    ] = None,
-    stall_seconds: Annotated[
-        float,
-        option("--stall-seconds", min=1, metavar="S", help="Exit if one step takes this long."),
-    ] = WorkerOptions.stall_seconds,
-) -> WorkerOptions | None:
-    """A parameter for each field of `WorkerOptions`, under the same name."""
-    return WorkerOptions(**locals()) if model else None
-
-
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
     """Give a command the parameters of `build` in place of `name`, which gets what it returns."""
     flags = inspect.signature(build).parameters
@@ -118,6 +75,3 @@ def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], C
         return wrapper
 
     return decorate
-
-
-with_worker_options = with_flags("options", _worker_flags)

@@ -8,15 +8,8 @@ from typing import Annotated
 import typer
 
 from inferq.commands.inputs import OpenInput, with_input_options
-from inferq.commands.options import (
-    DataDir,
-    Json,
-    Output,
-    connect,
-    default_data_dir,
-    option,
-    with_worker_options,
-)
+from inferq.commands.options import DataDir, Json, Output, connect, default_data_dir, option
+from inferq.commands.worker_flags import with_worker_options
 from worker.options import WorkerOptions
 
 

@@ -19,8 +19,8 @@ from inferq.commands.options import (
     api_key,
     default_data_dir,
     option,
-    with_worker_options,
 )
+from inferq.commands.worker_flags import with_worker_options
 from worker.options import WorkerOptions
 
 DatabaseUrl = Annotated[

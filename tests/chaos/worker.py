@@ -97,6 +97,9 @@ class ScriptedBackend:
             if len(each.tokens[0]) > each.resumed_at
         ]
 
+    def close(self, orderly):
+        self._held.clear()
+
 
 class _Paced:
     """Slows a back end, so that generations outlast faults and leave the cores to others."""

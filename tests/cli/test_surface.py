@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import inferq
 from inferq.cli import app
-from inferq.commands.options import with_worker_options
+from inferq.commands.worker_flags import with_worker_options
 from worker.options import WorkerOptions
 
 COMMANDS = typer.main.get_command(app).commands

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from worker.backends.local import LocalBackend
+from worker.backends.selection import load_local_backend
 from worker.daemon import run_worker
 from worker.options import WorkerOptions
 
@@ -19,20 +19,23 @@ STRETCH = 15
 GATED = "waiting at the gate"
 
 
-class FaultyBackend(LocalBackend):
+class FaultyBackend:
     def __init__(self, options):
-        super().__init__(options)
+        self.real = load_local_backend(options)
         self.faults = {}
         self.steps = 0
 
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
     def add(self, job):
-        super().add(job)
+        self.real.add(job)
         self.faults[job.lease] = job.body.get("user")
         tokens = job.checkpoint.tokens if job.checkpoint else [[]]
         print(f"starting from token {max(map(len, tokens))}", flush=True)
 
     def abort(self, lease):
-        super().abort(lease)
+        self.real.abort(lease)
         self.faults.pop(lease, None)
 
     def events(self):
@@ -45,7 +48,7 @@ class FaultyBackend(LocalBackend):
             time.sleep(0.1)
             return []
         self.steps += 1
-        return super().events()
+        return self.real.events()
 
 
 if __name__ == "__main__":

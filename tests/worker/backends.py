@@ -4,7 +4,7 @@ from itertools import count
 
 from coordinator.protocol.errors import error_from_reply
 from coordinator.protocol.work import Assignment, Lease
-from worker.backends.local import LocalBackend
+from worker.backends.selection import load_local_backend
 from worker.options import WorkerOptions
 
 _numbers = count()
@@ -12,7 +12,7 @@ _numbers = count()
 
 def make_backend(model, **options):
     options = {"dtype": "float32", "kv_cache_bytes": 2**26, **options}
-    return LocalBackend(WorkerOptions(model=str(model), **options))
+    return load_local_backend(WorkerOptions(model=str(model), **options))
 
 
 def assignment(**body):

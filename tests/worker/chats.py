@@ -14,7 +14,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 def served(tokenizer):
     vocabulary = Vocabulary(tokenizer, frozenset([tokenizer.eos_token_id]), len(tokenizer), 4096)
-    return ServedModel(vocabulary, "fingerprint")
+    return ServedModel(vocabulary, ["fingerprint"])
 
 
 def with_template(template):

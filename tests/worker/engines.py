@@ -2,11 +2,13 @@
 
 import torch
 
+from worker.engine.engine import PagedEngine
 from worker.engine.scheduler import Limits
 from worker.engine.sequence import Sampling, Sequence
-from worker.engine.startup import start_engine
 from worker.model.loading import load_model
+from worker.model.preparation import prepare_runner
 from worker.model.step import BLOCK_SIZE
+from worker.options import WorkerOptions
 
 CPU = torch.device("cpu")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -14,17 +16,18 @@ DISTILGPT2 = "distilbert/distilgpt2"
 
 
 def load(name, device=CPU):
-    return load_model(str(name), torch.float32, device)
+    return load_model(WorkerOptions(model=str(name), dtype="float32"), device)
 
 
 def make_engine(name, blocks=64, step_tokens=48, sequences=16, device=CPU):
-    model = load(name, device).model
-    config = model.config
+    loaded = load(name, device)
+    config = loaded.model.config
     kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
     head_size = config.hidden_size // config.num_attention_heads
     block_bytes = BLOCK_SIZE * config.num_hidden_layers * 2 * kv_heads * head_size * 4
     limits = Limits(step_tokens=step_tokens, sequences=sequences)
-    return start_engine(model, blocks * block_bytes, limits)
+    options = WorkerOptions(model=str(name), kv_cache_bytes=blocks * block_bytes)
+    return PagedEngine(prepare_runner(loaded, options), limits)
 
 
 def drain(engine):

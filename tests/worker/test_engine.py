@@ -12,7 +12,7 @@ from tests.worker.engines import (
     stock_greedy,
 )
 from worker.engine.sequence import Sampling, Sequence
-from worker.model.loading import LoadError
+from worker.model.errors import LoadError
 
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, counted the ships in the bay, and "

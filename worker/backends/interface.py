@@ -1,11 +1,14 @@
 """The interface between the daemon and whatever generates."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
 
 from coordinator.protocol.capabilities import Capability
+from coordinator.protocol.stages import Meeting, StageOffer
 from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome, Progress
 
 Event = Progress | Outcome
+Meet = Callable[[StageOffer], Meeting]
 
 
 class Backend(Protocol):
@@ -36,3 +39,26 @@ class Backend(Protocol):
 
     def checkpoints(self) -> list[Checkpoint]:
         """Of the jobs that have come further since the last call."""
+
+    def close(self, orderly: bool) -> None:
+        """The worker is leaving: because it was told to, or else because it has failed."""
+
+
+@runtime_checkable
+class Joining(Protocol):
+    """A back end that works only together with other workers."""
+
+    def join(self, meet: Meet, wake: Callable[[], None]) -> str | None:
+        """Try once, and say what is still missing, if anything.
+
+        From then on, another thread calls `wake` whenever the back end stops being idle.
+        """
+
+
+class PipelineBroken(Exception):
+    """From `events`: the back end has dropped its jobs, and must join again."""
+
+    def __init__(self, reason: str, orderly: bool, checkpoints: list[Checkpoint]) -> None:
+        super().__init__(reason)
+        self.orderly = orderly
+        self.checkpoints = checkpoints

@@ -2,65 +2,61 @@
 
 from typing import Any
 
-import torch
-import transformers
 from loguru import logger
 
 from coordinator.protocol.capabilities import Capability
 from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome
 from worker.backends.interface import Event
+from worker.engine.interface import Engine
 from worker.engine.sequence import Sequence
-from worker.engine.startup import start_engine
-from worker.model.loading import choose_device, choose_dtype, load_model
+from worker.model.loading import LoadedModel
 from worker.options import WorkerOptions
 from worker.requests.generation import Generation
 from worker.requests.served import ServedModel
 from worker.requests.vocabulary import Vocabulary
 
+_CONTEXT_IF_UNSTATED = 2048
+
+
+def describe_model(loaded: LoadedModel, options: WorkerOptions) -> dict[str, Any]:
+    """What people see of a worker's model, or of its part of one."""
+    model, span = loaded.model, loaded.span
+    layers = span.layers if span else range(model.config.get_text_config().num_hidden_layers)
+    return {
+        "device": str(model.device),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "layers": [layers[0], layers[-1]],
+        "parameters": loaded.parameters,
+        "fingerprint": loaded.fingerprints[0],
+    }
+
 
 class LocalBackend:
     capabilities = frozenset(Capability)
 
-    def __init__(self, options: WorkerOptions) -> None:
-        transformers.logging.disable_progress_bar()
-        if options.threads:
-            torch.set_num_threads(options.threads)
-        device = choose_device()
-        dtype = choose_dtype(options.dtype, device)
-        loaded = load_model(options.model, dtype, device)
-        fingerprint = loaded.fingerprint()
-        self._engine = start_engine(loaded.model, options.kv_cache_bytes)
-        longest = self._engine.scheduler.longest_sequence
-        if longest < (loaded.context_length or 0):
-            logger.warning("The KV pool limits the context to {} tokens (--kv-cache-size)", longest)
-        context_length = min(longest, loaded.context_length or longest)
+    def __init__(self, loaded: LoadedModel, engine: Engine, options: WorkerOptions) -> None:
+        self._engine = engine
+        context_length = _context_length(loaded, engine, options)
         vocabulary = Vocabulary(
             loaded.tokenizer, loaded.eos_tokens, loaded.vocabulary_size, context_length
         )
-        self._model = ServedModel(vocabulary, fingerprint)
-        self._facts = {
-            "device": str(device),
-            "dtype": str(dtype).removeprefix("torch."),
-            "context_length": context_length,
-            "fingerprint": fingerprint,
-        }
+        adapters = [adapter.name for adapter in options.adapters]
+        self._model = ServedModel(vocabulary, loaded.fingerprints, adapters)
+        self._facts = describe_model(loaded, options) | {"context_length": context_length}
         self._by_lease: dict[Lease, Generation] = {}
         self._by_sequence: dict[Sequence, Generation] = {}
 
     @property
     def room(self) -> int:
         # Jobs are taken as fast as the engine admits them, which leaves the rest to other workers.
-        scheduler = self._engine.scheduler
-        backlog = sum(1 + len(sequence.followers) for sequence in scheduler.waiting)
-        return max(0, scheduler.limits.sequences - backlog)
+        return self._engine.room
 
     @property
     def idle(self) -> bool:
-        return not self._by_lease
+        return self._engine.idle
 
     def details(self) -> dict[str, Any]:
-        pool = self._engine.scheduler.pool
-        return {**self._facts, "kv_use": round(1 - pool.available / pool.size, 3)}
+        return self._facts | self._engine.details()
 
     def add(self, job: Assignment) -> None:
         generation = self._by_lease[job.lease] = Generation(job, self._model)
@@ -90,3 +86,14 @@ class LocalBackend:
 
     def checkpoints(self) -> list[Checkpoint]:
         return [found for each in self._by_lease.values() if (found := each.checkpoint())]
+
+    def close(self, orderly: bool) -> None:
+        self._engine.close()
+
+
+def _context_length(loaded: LoadedModel, engine: Engine, options: WorkerOptions) -> int:
+    wanted = options.max_model_len or loaded.context_length or _CONTEXT_IF_UNSTATED
+    longest = engine.longest_sequence or wanted
+    if longest < wanted:
+        logger.warning("The KV pool limits the context to {} tokens (--kv-cache-size)", longest)
+    return min(wanted, longest)

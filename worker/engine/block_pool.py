@@ -4,7 +4,7 @@ Blocks form a tree, in which the path from the root spells a token prefix. A blo
 so any number of sequences can share its first tokens, even while one of them appends to it.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 
 from worker.engine.score import Score
@@ -31,7 +31,8 @@ def blocks_for(tokens: int) -> int:
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._root = Block(-1)
+        # The same tokens have other keys and values under another adapter.
+        self._roots: dict[int, Block] = defaultdict(lambda: Block(-1))
         # Blocks that nobody holds, in the order of reuse. They stay in the tree until then.
         self._idle = OrderedDict.fromkeys(Block(number) for number in range(size))
 
@@ -39,10 +40,10 @@ class BlockPool:
     def available(self) -> int:
         return len(self._idle)
 
-    def match(self, tokens: list[int]) -> tuple[list[Block], int]:
+    def match(self, tokens: list[int], adapter: int) -> tuple[list[Block], int]:
         """The blocks of the longest known prefix of `tokens`, and that prefix's length."""
         blocks: list[Block] = []
-        parent, length = self._root, 0
+        parent, length = self._roots[adapter], 0
         while child := parent.full_children.get(tuple(tokens[length : length + BLOCK_SIZE])):
             blocks.append(child)
             parent, length = child, length + BLOCK_SIZE
@@ -52,7 +53,7 @@ class BlockPool:
                 return [*blocks, child], length + shared
         return blocks, length
 
-    def allocate(self, parent: Block | None) -> Block:
+    def allocate(self, parent: Block | None, adapter: int) -> Block:
         """Give an empty block that follows `parent`, forgetting what was used longest ago."""
         old, _ = self._idle.popitem(last=False)
         if old.parent:
@@ -62,7 +63,7 @@ class BlockPool:
                 del old.parent.full_children[tuple(old.tokens)]
             old.parent = None
         # A new object, so that nothing which followed the old content can be reached through it.
-        return Block(old.number, parent or self._root, holders=1)
+        return Block(old.number, parent or self._roots[adapter], holders=1)
 
     def write(self, block: Block, tokens: list[int], scores: list[Score | None]) -> None:
         """Record that the step being scheduled appends these tokens. They can be matched now."""

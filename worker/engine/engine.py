@@ -1,6 +1,9 @@
 """The loop's body: schedule a step, run it, sample."""
 
+from collections import deque
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,22 +14,47 @@ from worker.engine.sampler import sample
 from worker.engine.scheduler import Limits, Scheduler
 from worker.engine.scoring import fill_scores
 from worker.engine.sequence import Sequence
-from worker.model.runner import Runner
+from worker.model.runner import StepRunner
+from worker.model.step import BLOCK_SIZE, Step
 
 _STEPS_BEFORE_GROWING = 200
 """After memory ran out, a step's size is doubled again when this many have gone well."""
 
 
-class Engine:
-    def __init__(self, runner: Runner, limits: Limits) -> None:
+class PagedEngine:
+    def __init__(
+        self, runner: StepRunner, limits: Limits, feed: Callable[[Step], None] | None = None
+    ) -> None:
+        """`feed` starts a step on its way, ahead of the `run` that gives its logits."""
         self._runner = runner
+        self._feed = feed
+        # One more than the stages, so that a stage that is early finds a step waiting.
+        self._most_in_flight = limits.stages + 1 if feed else 1
+        self._in_flight: deque[tuple[Plan, Step]] = deque()
         self._full_limits = limits
         self._good_steps = 0
         self.scheduler = Scheduler(BlockPool(runner.blocks), limits)
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        return not (self.scheduler.running or self.scheduler.waiting or self._in_flight)
+
+    @property
+    def longest_sequence(self) -> int:
+        return self.scheduler.longest_sequence
+
+    @property
+    def room(self) -> int:
+        backlog = sum(1 + len(sequence.followers) for sequence in self.scheduler.waiting)
+        return max(0, self.scheduler.limits.sequences - backlog)
+
+    def details(self) -> dict[str, Any]:
+        pool = self.scheduler.pool
+        use = round(1 - pool.available / pool.size, 3)
+        return {"path": "paged", "kv_tokens": pool.size * BLOCK_SIZE, "kv_use": use}
+
+    def close(self) -> None:
+        self._runner.close()
 
     def add(self, choices: list[Sequence]) -> None:
         """Take sequences that have one prompt, which is computed once for all of them."""
@@ -40,11 +68,17 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Run one forward pass, and give the sequences that gained a token or ended."""
-        plan = self.scheduler.schedule()
+        while len(self._in_flight) < self._most_in_flight and (plan := self.scheduler.schedule()):
+            self._in_flight.append((plan, step := plan.close()))
+            if self._feed:
+                self._feed(step)
+        if not self._in_flight:
+            return []
+        plan, step = self._in_flight.popleft()
         try:
-            advanced = self._run(plan)
+            advanced = self._run(plan, step)
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not (self._runner.recovers and _is_out_of_memory(error)):
                 raise
             advanced = self._shrink(plan)
         else:
@@ -56,12 +90,14 @@ class Engine:
                 self.scheduler.remove(sequence)
         return advanced
 
-    def _run(self, plan: Plan) -> list[Sequence]:
-        logits = self._runner.run(plan.close())
+    def _run(self, plan: Plan, step: Step) -> list[Sequence]:
+        logits = self._runner.run(step)
         if plan.scores:
             fill_scores(logits[len(plan.sampled) :], plan.scores)
         advanced, rows = [], {}
         for row, leader in enumerate(plan.sampled):
+            if not leader.in_flight:  # It was removed while the step was on its way.
+                continue
             for sequence in [leader, *self.scheduler.fork(leader)]:
                 advanced.append(sequence)
                 if not sequence.finish_reason:

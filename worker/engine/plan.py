@@ -20,7 +20,8 @@ def _diverges(sequence: Sequence) -> bool:
 
 
 class Plan:
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, adapter: int = 0) -> None:
+        self.adapter = adapter
         self.sequences: list[Sequence] = []
         self.sampled: list[Sequence] = []
         """The sequences that get a token. The step's first logit rows are theirs."""
@@ -90,10 +91,11 @@ class Plan:
             block_tables=tables,
             copies=np.array(copies, np.int64).reshape(-1, 2),
             logit_rows=_indices(self._sampled_rows + self._scored_rows),
+            adapter=self.adapter,
         )
 
     def _append_block(self, sequence: Sequence) -> Block:
-        block = self._pool.allocate(sequence.blocks[-1] if sequence.blocks else None)
+        block = self._pool.allocate(sequence.blocks[-1] if sequence.blocks else None, self.adapter)
         sequence.blocks.append(block)
         return block
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 
 from worker.engine.block_pool import BlockPool, blocks_for
 from worker.engine.plan import Plan, blocks_needed
@@ -17,6 +17,8 @@ class Limits:
     """How many run at once. The choices of one prompt are admitted together, however many."""
     logit_rows: int = 256
     """Each is as long as the vocabulary, so they are most of a scoring step's memory."""
+    stages: int = 1
+    """Decoding sequences are shared out among this many steps, so that each stage has one."""
 
 
 class Scheduler:
@@ -32,6 +34,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.evictions = 0
+        self._last_adapter = 0
 
     @property
     def longest_sequence(self) -> int:
@@ -73,13 +76,29 @@ class Scheduler:
         return followers
 
     def schedule(self) -> Plan:
+        """The plan is empty only if there is nothing to do but wait for steps in flight."""
         self._make_way_for_urgent()
+        # A step has one adapter, and the adapters take turns.
+        wanted = {sequence.adapter for sequence in chain(self.running, islice(self.waiting, 1))}
         plan = Plan(self.pool)
+        for adapter in sorted(wanted, key=lambda each: (each <= self._last_adapter, each)):
+            if plan := self._schedule(adapter):
+                self._last_adapter = adapter
+                break
+        return plan
+
+    def _schedule(self, adapter: int) -> Plan:
+        plan = Plan(self.pool, adapter)
+        decodes = -(-sum(s.adapter == adapter for s in self.running) // self.limits.stages)
         # Evictions shorten the list from its end, so they never touch what is already planned.
         for sequence in self.running:
+            if sequence.adapter != adapter or sequence.in_flight:
+                continue
+            if sequence.computed == len(sequence.tokens) - 1 and (decodes := decodes - 1) < 0:
+                continue
             if not self._advance(sequence, plan):
                 return plan
-        while self.waiting and self._has_room(plan) and self._admit():
+        while self._wants_newcomer(plan) and self._admit():
             sequence = self.waiting.popleft()
             sequence.queued = False
             self.running.insert(
@@ -89,8 +108,9 @@ class Scheduler:
                 break
         return plan
 
-    def _has_room(self, plan: Plan) -> bool:
-        return len(plan) < self.limits.step_tokens and plan.logit_rows < self.limits.logit_rows
+    def _wants_newcomer(self, plan: Plan) -> bool:
+        fits = len(plan) < self.limits.step_tokens and plan.logit_rows < self.limits.logit_rows
+        return fits and bool(self.waiting) and self.waiting[0].adapter == plan.adapter
 
     def _advance(self, sequence: Sequence, plan: Plan) -> bool:
         """Plan as much of the sequence as the step has room for. Say whether that was all."""
@@ -101,7 +121,7 @@ class Scheduler:
         if count == 0:
             return False
         while blocks_needed(sequence, count) > self.pool.available:
-            if self._evict_last() is sequence:
+            if self.running[-1].in_flight or self._evict_last() is sequence:
                 return False
         plan.add(sequence, count)
         return count == remaining
@@ -122,7 +142,7 @@ class Scheduler:
         return True
 
     def _take_from_cache(self, sequence: Sequence) -> None:
-        blocks, length = self.pool.match(sequence.tokens)
+        blocks, length = self.pool.match(sequence.tokens, sequence.adapter)
         for position in range(sequence.unscored.start, length):
             score = blocks[position // BLOCK_SIZE].scores[position % BLOCK_SIZE]
             if score is None or score.width < (sequence.sampling.top_logprobs or 0):
@@ -145,7 +165,7 @@ class Scheduler:
             first = self.waiting[0]
             needed = blocks_for(len(first.tokens)) + 1 + self._headroom(first)
             fits = self._has_seats(first) and needed <= self.pool.available
-            if fits or self.running[-1].urgent:
+            if fits or self.running[-1].urgent or self.running[-1].in_flight:
                 return
             self._evict_last()
 

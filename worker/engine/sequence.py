@@ -57,6 +57,7 @@ class Sequence:
     choice: int = 0
     """Tells apart the random draws of sequences that have the same seed."""
     urgent: bool = False
+    adapter: int = 0
     constraint: Constraint | None = None
 
     prompt_length: int = field(init=False)
@@ -85,6 +86,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def in_flight(self) -> bool:
+        """Whether its last token is in a step that has been scheduled and not yet sampled."""
+        return self.computed == len(self.tokens)
 
     @property
     def first_scored(self) -> int:

@@ -1,28 +1,36 @@
-"""Chooses a device and a dtype, and loads a model and its tokenizer."""
+"""Loads a model and its tokenizer."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-class LoadError(Exception):
-    """The model cannot be served as asked. The message is one line, for the user."""
+from worker.model.devices import choose_dtype
+from worker.model.errors import LoadError
+from worker.model.fingerprint import revision_of
+from worker.model.stage import Span, check_separable, span_of, staged_class
+from worker.options import WorkerOptions
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
+    fingerprints: tuple[str, ...]
+    """Of the base model, then with each adapter. They are the same on every rank and stage."""
+    parameters: int
+    """How many this process has loaded."""
+    span: Span | None = None
 
     @property
     def context_length(self) -> int | None:
@@ -33,11 +41,6 @@ class LoadedModel:
         """The width of the logits, which is often more than the tokenizer has."""
         return int(self.model.config.get_text_config().vocab_size)
 
-    def fingerprint(self) -> str:
-        """The revision and the dtype. A folder has no revision, so its weights stand for one."""
-        revision = getattr(self.model.config, "_commit_hash", None) or _digest(self.model)
-        return f"{revision[:12]}-{str(self.model.dtype).removeprefix('torch.')}"
-
     @property
     def eos_tokens(self) -> frozenset[int]:
         """Chat models often name several, and not the same ones in each place."""
@@ -47,31 +50,33 @@ class LoadedModel:
         return frozenset(token for ids in lists for token in ids)
 
 
-def _digest(model: PreTrainedModel) -> str:
-    """Of a sample of every tensor: training changes nearly all of the values that it touches."""
-    digest = hashlib.sha256()
-    for weight in model.parameters():
-        sample = weight.flatten()[:: (weight.numel() // 4096) | 1]
-        digest.update(sample.float().cpu().numpy().tobytes())
-    return digest.hexdigest()
+def load_config(options: WorkerOptions) -> PreTrainedConfig:
+    config: PreTrainedConfig = AutoConfig.from_pretrained(options.model, **_source(options))
+    return config
 
 
-def choose_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def load_model(options: WorkerOptions, device: torch.device, **placement: Any) -> LoadedModel:
+    """`placement` goes to `from_pretrained`. With `options.stage`, only its layers are read."""
+    transformers.logging.disable_progress_bar()
+    config, dtype = load_config(options), choose_dtype(options.dtype, device)
+    span = span_of(config, options) if options.stage else None
+    loader: Any = AutoModelForCausalLM
+    if span:
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise LoadError("--stage splits only the decoder families that transformers ships")
+        loader = staged_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], span)
+    model = loader.from_pretrained(options.model, dtype=dtype, **_source(options), **placement)
+    model = model.to(device).eval().requires_grad_(False)
+    if span:
+        check_separable(model, span)
+    tokenizer = AutoTokenizer.from_pretrained(options.model, **_source(options))
+    fingerprint = f"{revision_of(options)[:12]}-{str(dtype).removeprefix('torch.')}"
+    return LoadedModel(model, tokenizer, (fingerprint,), model.num_parameters(), span)
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name in _DTYPES:
-        return _DTYPES[name]
-    if name != "auto":
-        raise LoadError(f"--dtype must be auto, {', '.join(_DTYPES)}; got '{name}'")
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-def load_model(name: str, dtype: torch.dtype, device: torch.device) -> LoadedModel:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, trust_remote_code=False)
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return LoadedModel(model.to(device).eval().requires_grad_(False), tokenizer)
+def _source(options: WorkerOptions) -> dict[str, Any]:
+    return {
+        "revision": options.revision or "main",
+        "cache_dir": options.download_dir,
+        "trust_remote_code": options.trust_remote_code,
+    }

@@ -34,8 +34,8 @@ class Probe:
 
     def check(self, runner: Runner) -> None:
         """Raise `NotImplementedError` if the runner's answers differ."""
-        runner.run(self._step([range(_FIRST_CHUNK) for _ in _LENGTHS]))
-        logits = runner.run(self._step([range(_FIRST_CHUNK, length) for length in _LENGTHS]))
+        runner.logits(self._step([range(_FIRST_CHUNK) for _ in _LENGTHS]))
+        logits = runner.logits(self._step([range(_FIRST_CHUNK, length) for length in _LENGTHS]))
         error = float((_centred(logits) - self._expected).norm() / self._expected.norm())
         if not error <= self._tolerance:
             raise NotImplementedError(f"its packed logits are off by {error:.1%}")

@@ -1,6 +1,7 @@
 """Runs a `Step` through an unmodified transformers model."""
 
 from itertools import count
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -15,11 +16,35 @@ from worker.model.attention.interface import (
     Scoring,
 )
 from worker.model.attention.reference import ReferenceAttention
+from worker.model.stage import Span
 from worker.model.step import BLOCK_SIZE, Indices, Step
 
 
+class StepRunner(Protocol):
+    """A `Runner`, or something that spreads a step over several."""
+
+    blocks: int
+    """The size of the KV pool."""
+    recovers: bool
+    """Whether it can go on after a step has run out of memory."""
+
+    def run(self, step: Step, hidden: Tensor | None = None) -> Tensor:
+        """Give the logits [step.logit_rows, vocabulary] in float32.
+
+        A stage takes the `hidden` states [tokens, hidden] of the stage before it. Unless it is the
+        last, it gives its own in place of logits.
+        """
+
+    def close(self) -> None: ...
+
+
 class Runner:
-    def __init__(self, model: PreTrainedModel, kv_cache_bytes: int) -> None:
+    recovers = True
+
+    def __init__(
+        self, model: PreTrainedModel, kv_cache_bytes: int, span: Span | None = None
+    ) -> None:
+        self._span = span
         self._model = model
         self._device, dtype = model.device, model.dtype
         model.set_attn_implementation(IMPLEMENTATION)
@@ -30,8 +55,17 @@ class Runner:
         backend = _attention_for(self._device, dtype)
         self._attention = backend(shapes, self.blocks, dtype, self._device)
 
-    def run(self, step: Step) -> Tensor:
-        """Give the logits [step.logit_rows, vocabulary] in float32."""
+    def run(self, step: Step, hidden: Tensor | None = None) -> Tensor:
+        if self._span is None:
+            return self.logits(step)
+        self._span.incoming = None if hidden is None else hidden.to(self._device)
+        logits = self.logits(step)
+        return logits if self._span.outgoing is None else self._span.outgoing
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+    def logits(self, step: Step) -> Tensor:
         self._attention.begin(step)
         layers = count()
 

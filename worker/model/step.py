@@ -26,3 +26,4 @@ class Step:
     block_tables: Indices  # [sequences, blocks], padded with zeros
     copies: Indices  # [copies, 2] of (source slot, target slot); no target is also a source
     logit_rows: Indices  # [rows], the tokens whose logits are wanted
+    adapter: int = 0  # counted from 1 in the order of the options; 0 is the base model

@@ -22,6 +22,8 @@ class Generation:
         self.job = job
         self._model = model
         self._request = request = parse_request(job.url, job.body)
+        self._adapter = model.adapter_numbers.get(request.model, 0)
+        self._fingerprint = model.fingerprints[self._adapter]
         self._route: Route = (
             ChatRoute(request, model, job.lease.job)
             if isinstance(request, ChatRequest)
@@ -56,7 +58,7 @@ class Generation:
             return None
         self._checkpointed = generated
         tokens = [sequence.tokens[sequence.prompt_length :] for sequence in self.transcripts]
-        return Checkpoint(lease=self.job.lease, fingerprint=self._model.fingerprint, tokens=tokens)
+        return Checkpoint(lease=self.job.lease, fingerprint=self._fingerprint, tokens=tokens)
 
     def advance(self, sequence: Sequence) -> None:
         """Take in a sequence's new tokens. At a stop string, this ends the sequence."""
@@ -101,7 +103,7 @@ class Generation:
         return starts
 
     def _fits(self, checkpoint: Checkpoint) -> bool:
-        if checkpoint.fingerprint != self._model.fingerprint:
+        if checkpoint.fingerprint != self._fingerprint:
             return False
         if len(checkpoint.tokens) != len(self.transcripts):
             return False
@@ -154,6 +156,7 @@ class Generation:
                 sampling,
                 choice=index * route.candidates + candidate,
                 urgent=self.job.urgent,
+                adapter=self._adapter,
                 constraint=route.new_constraint() if route.new_constraint else None,
             )
             for candidate in range(route.candidates)
@@ -204,7 +207,7 @@ class Generation:
             "created": self.job.created_at,
             "model": self._request.model,
             "seed": self.job.seed,
-            "system_fingerprint": self._model.fingerprint,
+            "system_fingerprint": self._fingerprint,
             "choices": choices,
         }
 

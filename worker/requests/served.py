@@ -1,5 +1,7 @@
 """What a request is read against."""
 
+from collections.abc import Sequence
+
 from worker.requests.chat_template import ChatTemplate
 from worker.requests.grammar import Grammars
 from worker.requests.infill import Infill
@@ -7,9 +9,13 @@ from worker.requests.vocabulary import Vocabulary
 
 
 class ServedModel:
-    def __init__(self, vocabulary: Vocabulary, fingerprint: str) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, fingerprints: Sequence[str], adapters: Sequence[str] = ()
+    ) -> None:
+        """`fingerprints` has the base model's, then one for each of the `adapters`."""
         self.vocabulary = vocabulary
-        self.fingerprint = fingerprint
+        self.fingerprints = fingerprints
+        self.adapter_numbers = {name: number for number, name in enumerate(adapters, 1)}
         self.chat = ChatTemplate(vocabulary)
         self.infill = Infill(vocabulary)
         self.grammars = Grammars(vocabulary)

@@ -252,6 +252,17 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("model"),
     )
     op.create_table(
+        "stages",
+        sa.Column("worker_id", Id, nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("offer", sa.LargeBinary(), nullable=False),
+        sa.Column("offered_at", sa.Double(), nullable=False),
+        sa.Column("pipeline_id", Id, nullable=True),
+        sa.Column("secret", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("worker_id"),
+    )
+    op.create_index("stages_by_model", "stages", ["model", "worker_id"], unique=False)
+    op.create_table(
         "stream_pages",
         sa.Column("job_id", Id, nullable=False),
         sa.Column("stop", sa.BigInteger(), nullable=False),

@@ -1,0 +1,149 @@
+"""The options of a worker, which `worker`, `serve` and `run` all take."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+from inferq.commands.options import option, with_flags
+from worker.options import Adapter, Stage, WorkerOptions
+
+
+def parse_size(text: str) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size <= 0:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MB or 2GiB.")
+    return size
+
+
+def _parse_stage(text: str) -> Stage | None:
+    parts = re.fullmatch(r"([0-9]{1,3})/([0-9]{1,3})", text.strip())
+    if not parts or not 1 <= int(parts[1]) <= int(parts[2]):
+        message = f"{text!r} is not K/N with K from 1 to N, such as 1/2."
+        raise typer.BadParameter(message, param_hint="--stage")
+    return Stage(int(parts[1]), int(parts[2])) if int(parts[2]) > 1 else None
+
+
+def _parse_cuts(texts: list[str]) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for text in texts for part in text.split(","))
+    except ValueError:
+        raise typer.BadParameter("It takes layer numbers.", param_hint="--split-layer") from None
+
+
+def _parse_adapter(text: str) -> Adapter:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise typer.BadParameter(f"{text!r} is not NAME=PATH.", param_hint="--adapter")
+    return Adapter(name, path)
+
+
+def _flag(name: str, *aliases: str, help: str, **settings: Any) -> Any:
+    return option(name, *aliases, help=help, rich_help_panel="Worker", **settings)
+
+
+def _worker_flags(
+    model: Annotated[
+        str | None,
+        _flag("--model", "--model-name", metavar="M", help="A Hugging Face name or a folder."),
+    ] = None,
+    served_names: Annotated[
+        list[str] | None,
+        _flag("--served-name", metavar="NAME", help="Another name for the model; repeatable."),
+    ] = None,
+    revision: Annotated[
+        str | None, _flag("--revision", metavar="R", help="A branch, tag or commit on the hub.")
+    ] = None,
+    download_dir: Annotated[
+        str | None,
+        _flag("--download-dir", "--working-directory", metavar="DIR", help="Keep downloads here."),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, _flag("--trust-remote-code", help="Run the code that comes with the model.")
+    ] = False,
+    adapters: Annotated[
+        list[str] | None,
+        _flag("--adapter", metavar="NAME=PATH", help="A LoRA adapter to serve; repeatable."),
+    ] = None,
+    upstream: Annotated[
+        str | None,
+        _flag("--upstream", metavar="URL", help="Feed this server instead of loading the model."),
+    ] = None,
+    device: Annotated[
+        str, _flag("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
+    ] = WorkerOptions.device,
+    dtype: Annotated[
+        str, _flag("--dtype", metavar="T", help="float32, bfloat16, float16 or auto.")
+    ] = WorkerOptions.dtype,
+    threads: Annotated[
+        int | None, _flag("--threads", min=1, metavar="N", help="CPU threads for the model.")
+    ] = None,
+    kv_cache_bytes: Annotated[
+        int | None,
+        _flag(
+            "--kv-cache-size",
+            parser=parse_size,
+            metavar="SIZE",
+            help="Memory for the KV pool on each device, such as 512MB.",
+        ),
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float,
+        _flag(
+            "--gpu-memory-utilization",
+            min=0.01,
+            max=1,
+            metavar="SHARE",
+            help="How much of a GPU the weights, a step and the KV pool may fill.",
+        ),
+    ] = WorkerOptions.gpu_memory_utilization,
+    max_model_len: Annotated[
+        int | None, _flag("--max-model-len", min=1, metavar="N", help="The context length.")
+    ] = None,
+    world_size: Annotated[
+        int,
+        _flag(
+            "--world-size",
+            "--tensor-parallel-size",
+            min=1,
+            metavar="N",
+            help="Split each layer across this many local devices.",
+        ),
+    ] = WorkerOptions.world_size,
+    stage: Annotated[
+        str | None, _flag("--stage", metavar="K/N", help="Be stage K of a pipeline of N.")
+    ] = None,
+    split_layers: Annotated[
+        list[str] | None,
+        _flag("--split-layer", metavar="L", help="The first layer, from 0, of each later stage."),
+    ] = None,
+    link_host: Annotated[
+        str, _flag("--link-host", metavar="H", help="This stage's address for the other stages.")
+    ] = WorkerOptions.link_host,
+    link_port: Annotated[
+        int, _flag("--link-port", min=0, max=65535, metavar="P", help="Its port; 0 is a free one.")
+    ] = WorkerOptions.link_port,
+    log_level: Annotated[
+        str, _flag("--log-level", metavar="LEVEL", help="debug, info, warning or error.")
+    ] = WorkerOptions.log_level,
+    stall_seconds: Annotated[
+        float, _flag("--stall-seconds", min=1, metavar="S", help="Exit if a step takes this long.")
+    ] = WorkerOptions.stall_seconds,
+) -> WorkerOptions | None:
+    """A parameter for each field of `WorkerOptions`, under the same name."""
+    given = dict(locals())
+    parsed = {
+        "served_names": tuple(served_names or ()),
+        "adapters": tuple(map(_parse_adapter, adapters or ())),
+        "stage": _parse_stage(stage) if stage else None,
+        "split_layers": _parse_cuts(split_layers or []),
+    }
+    return WorkerOptions(**given | parsed) if model else None
+
+
+with_worker_options = with_flags("options", _worker_flags)

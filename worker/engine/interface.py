@@ -1,0 +1,36 @@
+"""What turns sequences into longer ones."""
+
+from typing import Any, Protocol
+
+from worker.engine.sequence import Sequence
+
+
+class Engine(Protocol):
+    @property
+    def longest_sequence(self) -> int | None:
+        """In tokens, if the engine has a limit of its own."""
+
+    @property
+    def idle(self) -> bool:
+        """Whether `step` has nothing to do until sequences are added."""
+
+    @property
+    def room(self) -> int:
+        """How many more sequences it would like to have waiting."""
+
+    def details(self) -> dict[str, Any]:
+        """What people see of it in the list of workers."""
+
+    def add(self, choices: list[Sequence]) -> None:
+        """Take sequences that have the same tokens so far, and may even share the list.
+
+        They may have generated some already, or have ended and only lack scores.
+        """
+
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence and free its memory. One that is gone already is fine."""
+
+    def step(self) -> list[Sequence]:
+        """Do a short piece of work, and give the sequences that gained a token or ended."""
+
+    def close(self) -> None: ...

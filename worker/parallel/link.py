@@ -1,0 +1,119 @@
+"""A one-way link between two stages, and its TCP form.
+
+Each end proves that it knows the pipeline's secret, which never crosses the link. What follows is
+not encrypted.
+"""
+
+import hmac
+import secrets
+import socket
+import struct
+import time
+from contextlib import suppress
+from typing import Protocol
+
+_LENGTH = struct.Struct("!I")
+_NONCE_BYTES = _PROOF_BYTES = 32
+_STRANGER_SECONDS = 2.0
+"""How long a caller has to prove itself."""
+_SILENCE_SECONDS = 30
+"""After this long without an acknowledgement, the other machine counts as gone."""
+
+
+class Link(Protocol):
+    """Every failure is an `OSError`."""
+
+    def send(self, frame: bytes) -> None: ...
+
+    def receive(self) -> bytes: ...
+
+    def close(self) -> None:
+        """May be called from another thread, and ends a call that is blocked."""
+
+
+class TcpLink:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.settimeout(None)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        # The system's own patience is hours. Not every system has these settings.
+        for name, value in (("TCP_KEEPIDLE", _SILENCE_SECONDS // 3), ("TCP_KEEPINTVL", 2)):
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            connection.setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_SECONDS * 1000
+            )
+        self._socket = connection
+
+    def send(self, frame: bytes) -> None:
+        self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
+
+    def receive(self) -> bytes:
+        [length] = _LENGTH.unpack(_read(self._socket, _LENGTH.size))
+        return _read(self._socket, length)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+
+class Listener:
+    def __init__(self, host: str, port: int) -> None:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        self._socket = socket.create_server(address, family=family)
+        self.host, self.port = self._socket.getsockname()[:2]
+
+    def accept(self, secret: bytes, seconds: float) -> TcpLink:
+        """Wait for the caller that knows the secret, and hang up on all others."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            self._socket.settimeout(left)
+            connection, _ = self._socket.accept()
+            try:
+                connection.settimeout(_STRANGER_SECONDS)
+                _shake_hands(connection, secret, calling=False)
+            except OSError:
+                connection.close()
+            else:
+                return TcpLink(connection)
+        raise TimeoutError("timed out")
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+def dial(host: str, port: int, secret: bytes, seconds: float) -> TcpLink:
+    connection = socket.create_connection((host, port), seconds)
+    try:
+        _shake_hands(connection, secret, calling=True)
+    except OSError:
+        connection.close()
+        raise
+    return TcpLink(connection)
+
+
+def _shake_hands(connection: socket.socket, secret: bytes, calling: bool) -> None:
+    own_nonce = secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(own_nonce)
+    other_nonce = _read(connection, _NONCE_BYTES)
+    # A proof names the side that gives it, so that none can be played back to its sender.
+    own_proof = hmac.digest(secret, bytes([calling]) + own_nonce + other_nonce, "sha256")
+    other_proof = hmac.digest(secret, bytes([not calling]) + other_nonce + own_nonce, "sha256")
+    if calling:
+        connection.sendall(own_proof)
+    if not hmac.compare_digest(_read(connection, _PROOF_BYTES), other_proof):
+        raise ConnectionError("it does not know the pipeline's secret")
+    if not calling:
+        connection.sendall(own_proof)
+
+
+def _read(connection: socket.socket, length: int) -> bytes:
+    data = bytearray()
+    while len(data) < length:
+        piece = connection.recv(min(length - len(data), 2**20))
+        if not piece:
+            raise ConnectionError("the connection was closed")
+        data += piece
+    return bytes(data)
