@@ -1,0 +1,82 @@
+"""A job's body as the other server should get it, or a refusal of what that would ignore."""
+
+import re
+from typing import Any
+
+from coordinator.protocol.chat import ChatRequest
+from coordinator.protocol.errors import InvalidRequest
+from coordinator.protocol.requests import Request
+from coordinator.protocol.structured import Structure, StructuredParameters
+from coordinator.protocol.work import Assignment
+
+_LABELS = {"user", "metadata", "prompt_cache_key", "safety_identifier", "service_tier"}
+_REWRITTEN = {"best_of", "max_completion_tokens", "messages", *StructuredParameters.model_fields}
+
+# Left out, these follow the model's generation_config.json or the server's own taste.
+# Only servers that are known to take them get them, since others refuse an unknown key.
+_NEUTRAL_SAMPLING: dict[str, dict[str, Any]] = {
+    "vllm": {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+    "sglang": {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0},
+    "llamacpp": {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0},
+}
+_RENAMED = {
+    "sglang": {"include_stop_str_in_output": "no_stop_trim"},
+    "llamacpp": {"repetition_penalty": "repeat_penalty"},
+}
+_IGNORED = {
+    "sglang": {"add_special_tokens", "add_generation_prompt"},
+    "llamacpp": {
+        "add_special_tokens",
+        "continue_final_message",
+        "include_stop_str_in_output",
+        "min_tokens",
+        "skip_special_tokens",
+        "stop_token_ids",
+    },
+}
+
+
+def unsupported(param: str, reason: str = "") -> InvalidRequest:
+    message = f"The upstream server does not support '{param}'{reason and ': '}{reason}."
+    return InvalidRequest(message, param=param, code="unsupported_parameter")
+
+
+def upstream_body(job: Assignment, request: Request, model: str, kind: str) -> dict[str, Any]:
+    asked = request.model_dump(exclude_defaults=True, exclude=_LABELS | _REWRITTEN)
+    if refused := asked.keys() & {"suffix", *_IGNORED.get(kind, ())}:
+        raise unsupported(min(refused))
+    if request.top_k <= 0:
+        asked.pop("top_k", None)  # Servers differ on which number means off.
+    body = _NEUTRAL_SAMPLING.get(kind, {}) | asked
+    body |= {"model": model, "seed": job.seed}
+    body |= {"temperature": request.temperature, "top_p": request.top_p}
+    if request.token_limit is not None:
+        body["max_tokens"] = request.token_limit
+    if request.stream:
+        body["stream_options"] = {"include_usage": True}
+    if isinstance(request, ChatRequest):
+        body["messages"] = [
+            {key: value for key, value in message.items() if value not in (None, [])}
+            for message in job.body["messages"]
+        ]
+        if request.continue_final_message:
+            body["add_generation_prompt"] = False
+    elif request.candidates > request.n:
+        raise unsupported("best_of")
+    if structure := request.structure:
+        body |= _structured(structure, kind)
+    renamed = _RENAMED.get(kind, {})
+    return {renamed.get(name, name): value for name, value in body.items()}
+
+
+def _structured(structure: Structure, kind: str) -> dict[str, Any]:
+    if structure.kind == "json":
+        schema = {"name": "reply", "schema": structure.value}
+        return {"response_format": {"type": "json_schema", "json_schema": schema}}
+    if kind == "vllm":
+        return {"structured_outputs": {structure.kind: structure.value}}
+    if kind == "sglang" and structure.kind == "regex":
+        return {"regex": structure.value}
+    if kind == "sglang":
+        return {"regex": f"({'|'.join(map(re.escape, structure.value))})"}
+    raise unsupported(structure.param)

@@ -1,0 +1,155 @@
+"""The other server: its address and secrets, connections to it, and whether it is well."""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+
+from coordinator.protocol.errors import InferqError, NotFound, Unauthorized
+from coordinator.protocol.requests import CHAT_URL, COMPLETIONS_URL
+from worker.backends.upstream.wire import Trouble, read_body, read_json, trouble_of
+
+KEY_VARIABLE = "INFERQ_UPSTREAM_API_KEY"
+_QUICK_SECONDS = 10.0
+_REPLY_SECONDS = 3600.0
+_KEEP_ALIVE_SECONDS = 2.0
+"""Below uvicorn's 5, or a request could meet a connection as the server closes it."""
+_SHORTEST_SECRET = 4
+_TRIALS: dict[str, dict[str, Any]] = {
+    COMPLETIONS_URL: {"prompt": "Hello"},
+    CHAT_URL: {"messages": [{"role": "user", "content": "Hello"}]},
+}
+
+
+class Server:
+    def __init__(self, url: str, model: str) -> None:
+        given = _parse(url)
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise InferqError(f"{KEY_VARIABLE} has a character that no key has.")
+        if key and given.userinfo:
+            raise InferqError(f"Give {KEY_VARIABLE} or a password in --upstream, not both.")
+        self.name = f"{given.scheme}://{given.netloc.decode()}"
+        """Fit to show: a password, a path and a query may each be a secret."""
+        self.kind = ""
+        """Who owns the model in the server's list, which is where servers name themselves."""
+        self._model = model
+        self._url = given
+        self._root = given.path.rstrip("/").removesuffix("/v1")
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        secrets = (key, given.password or given.username, self._root, *given.params.values())
+        self._secrets = [each for each in secrets if len(each) >= _SHORTEST_SECRET]
+        self._tls = httpx.create_ssl_context()
+        # A client for each connection: httpx's pool scans all that it has for every request.
+        self._spare: list[httpx.AsyncClient] = []
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs whole URLs.
+
+    @asynccontextmanager
+    async def open(
+        self, route: str, body: dict[str, Any] | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        """A GET, or with a body a POST. Whatever goes wrong raises `Trouble`, without secrets."""
+        client = self._spare.pop() if self._spare else self._new_client()
+        method, patience = ("POST", _REPLY_SECONDS) if body else ("GET", _QUICK_SECONDS)
+        url = self._url.copy_with(path=self._root + route)
+        timeout = httpx.Timeout(patience, connect=_QUICK_SECONDS)
+        try:
+            async with client.stream(method, url, json=body, timeout=timeout) as response:
+                if not response.is_success:
+                    raise await trouble_of(response)
+                yield response
+        except httpx.RequestError as error:
+            raise self._redacted(Trouble(str(error) or type(error).__name__)) from None
+        except Trouble as trouble:
+            raise self._redacted(trouble) from None
+        finally:
+            self._spare.append(client)
+
+    async def check(self, generate: bool) -> None:
+        """Raises `Trouble` if waiting may help, and `InvalidRequest` if it will not."""
+        try:
+            await self._check_list()
+            if generate:  # A server whose engine has died may still list its model.
+                await self._check_generation()
+        except Trouble as trouble:
+            if trouble.status in (401, 403):
+                advice = f"Set {KEY_VARIABLE} to its key."
+                raise Unauthorized(
+                    f"{self.name} refused this worker ({trouble}). {advice}"
+                ) from None
+            raise
+
+    async def close(self) -> None:
+        while self._spare:
+            await self._spare.pop().aclose()
+
+    async def _check_list(self) -> None:
+        try:
+            async with self.open("/v1/models") as response:
+                listing = read_json(await read_body(response))
+            owners = {str(each["id"]): str(each.get("owned_by")) for each in listing["data"]}
+        except (LookupError, TypeError):
+            return
+        except Trouble as trouble:
+            if trouble.status in (404, 405, 501):
+                return
+            raise
+        if list(owners.values()) == ["llamacpp"]:
+            self.kind = "llamacpp"  # It lists its one model by a file's name, and answers to any.
+        elif self._model in owners:
+            self.kind = owners[self._model]
+        elif owners:
+            raise NotFound(
+                f"{self.name} has no model '{self._model}', but {', '.join(list(owners)[:10])}. "
+                "Give its name as --model, and your own as --served-name."
+            )
+
+    async def _check_generation(self) -> None:
+        troubles = []
+        for route, prompt in _TRIALS.items():
+            try:
+                async with self.open(
+                    route, {"model": self._model, "max_tokens": 1} | prompt
+                ) as got:
+                    reply = read_json(await read_body(got))
+                    if not (isinstance(reply, dict) and reply.get("choices")):
+                        raise Trouble("the reply has no choices")
+                return
+            except Trouble as trouble:
+                if trouble.busy:
+                    raise
+                troubles.append(trouble)
+        if any(each.status in (400, 422) for each in troubles):
+            return  # It dislikes the trial, but it is there to say so.
+        if any(each.status == 404 and self._model in each.detail.message for each in troubles):
+            raise NotFound(f"{self.name} has no model '{self._model}' ({troubles[0]}).")
+        raise next((each for each in troubles if each.status != 404), troubles[0])
+
+    def _new_client(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            headers=self._headers,
+            verify=self._tls,
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
+            # A cluster's HTTP_PROXY cannot reach this machine's loopback.
+            trust_env=self._url.host not in ("127.0.0.1", "::1", "localhost"),
+        )
+
+    def _redacted(self, trouble: Trouble) -> Trouble:
+        for secret in self._secrets:
+            trouble.detail.message = trouble.detail.message.replace(secret, "***")
+        return trouble
+
+
+def _parse(url: str) -> httpx.URL:
+    # The URL is not repeated, as it may hold a secret.
+    refusal = InferqError("--upstream takes a URL such as http://127.0.0.1:8000.")
+    try:
+        parsed = httpx.URL(url.strip())
+    except httpx.InvalidURL:
+        raise refusal from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise refusal
+    return parsed

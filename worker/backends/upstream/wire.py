@@ -1,0 +1,141 @@
+"""Reading what another server sends: its JSON, its events and its many shapes of error."""
+
+import math
+import time
+from collections.abc import AsyncIterator
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import httpx
+from pydantic_core import from_json
+
+from coordinator.protocol.errors import ErrorDetail, InvalidRequest
+
+MAX_REPLY_BYTES = 2**28
+_MAX_MESSAGE_CHARACTERS = 2000
+_MAX_RETRY_AFTER_SECONDS = 3600.0
+_LOWEST_LOGPROB = -9999.0
+
+
+class Trouble(Exception):
+    """A request got no usable reply. Without a status, it got none or a garbled one."""
+
+    def __init__(
+        self, detail: ErrorDetail | str, status: int | None = None, retry_after: float | None = None
+    ) -> None:
+        if isinstance(detail, str):
+            detail = ErrorDetail(message=detail, type="server_error")
+        self.detail = detail
+        self.status = status
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        message = " ".join(self.detail.message.split())[:300]
+        return f"HTTP {self.status}: {message}" if self.status else message
+
+    @property
+    def busy(self) -> bool:
+        return self.status in (429, 503)
+
+    @property
+    def refusal(self) -> bool:
+        """Whether the server blames the request, so that sending it again is of no use."""
+        return 400 <= (self.status or 0) < 500 and self.status not in (401, 407, 408, 409, 429)
+
+
+def read_json(data: bytes | bytearray) -> Any:
+    try:
+        # This parser refuses the lone surrogates and the depth that a report could not carry.
+        value = from_json(data.decode(errors="replace"))
+    except ValueError:
+        raise Trouble("the reply is not JSON") from None
+    return _finite(value) if b"Infinity" in data or b"NaN" in data else value
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_finite(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return _LOWEST_LOGPROB if value < 0 else None
+    return value
+
+
+async def read_body(response: httpx.Response) -> bytes:
+    return b"".join([piece async for piece in _pieces(response)])
+
+
+async def read_events(response: httpx.Response) -> AsyncIterator[list[Any]]:
+    """The events that arrived together. httpx's own lines would also end at a U+2028 in text."""
+    pending = bytearray()
+    async for piece in _pieces(response):
+        pending += piece
+        if b"\n" in piece:
+            *lines, pending = pending.split(b"\n")
+            payloads = [line[5:].strip() for line in lines if line.startswith(b"data:")]
+            yield [read_json(each) for each in payloads if each and each != b"[DONE]"]
+
+
+async def _pieces(response: httpx.Response) -> AsyncIterator[bytes]:
+    size = 0
+    async for piece in response.aiter_bytes():
+        if (size := size + len(piece)) > MAX_REPLY_BYTES:
+            raise InvalidRequest(f"The reply is larger than {MAX_REPLY_BYTES >> 20} MiB.")
+        yield piece
+
+
+async def trouble_of(response: httpx.Response) -> Trouble:
+    data = await read_body(response)
+    try:
+        body = read_json(data)
+    except Trouble:
+        body = data.decode(errors="replace").strip()
+    detail = _detail(body or response.reason_phrase)
+    return Trouble(detail, response.status_code, _retry_after(response.headers.get("retry-after")))
+
+
+def raise_if_error(reply: Any) -> None:
+    """A server that has begun to answer with 200 puts the status in the error's `code`."""
+    if reply.get("error") or reply.get("object") == "error":
+        code = _innermost(reply).get("code")
+        raise Trouble(_detail(reply), code if type(code) is int and 400 <= code < 600 else None)
+
+
+def _innermost(body: Any) -> dict[str, Any]:
+    """OpenAI nests an object under `error`; others a string, or FastAPI a list under `detail`."""
+    if isinstance(body, list) and body:
+        return _innermost(body[0])
+    if not isinstance(body, dict):
+        return {"message": body}
+    if not (body.get("message") or body.get("msg")) and (
+        inner := body.get("error") or body.get("detail")
+    ):
+        return _innermost(inner)
+    return body
+
+
+def _detail(body: Any) -> ErrorDetail:
+    fields = _innermost(body)
+    param, code, place = fields.get("param"), fields.get("code"), fields.get("loc")
+    if isinstance(place, list):
+        param = ".".join(str(part) for part in place if part != "body") or None
+    return ErrorDetail(
+        message=str(fields.get("message") or fields.get("msg") or body)[:_MAX_MESSAGE_CHARACTERS],
+        type=InvalidRequest.type,
+        param=param if isinstance(param, str) else None,
+        code=code if isinstance(code, str) else None,
+    )
+
+
+def _retry_after(header: str | None) -> float | None:
+    if header is None:
+        return None
+    try:
+        seconds = float(header)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(header).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return min(seconds, _MAX_RETRY_AFTER_SECONDS) if seconds > 0 else None
