@@ -69,6 +69,9 @@ def staged_class(whole: type[PreTrainedModel], span: Span) -> type[PreTrainedMod
             model.set_input_embeddings(_StandInEmbedding(model.get_input_embeddings()))
         if not span.is_last:
             model.set_output_embeddings(nn.Identity())
+        for name, module in model.named_modules():
+            if isinstance(module, _StandInEmbedding | nn.Identity):
+                model.tp_plan.pop(name, None)  # There is nothing in it for ranks to split.
 
     # transformers looks up a family's conversions by the name and module of its class.
     return type(whole.__name__, (whole,), {"__init__": construct, "__module__": whole.__module__})
