@@ -17,6 +17,7 @@ from worker.options import WorkerOptions
 
 OUTAGE_SECONDS = 60
 """How long a run outlasts a silent coordinator, which is enough for a restart."""
+_MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "chat_template.*")
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,19 @@ class Summary:
 
 
 def run_key(ledger: Ledger, options: WorkerOptions | None) -> str:
-    """Name a run by all that decides its results. Threads and the pool's size do not."""
+    """Name a run by all that decides its results. Devices, threads and the pool's size do not."""
     parts: list[object] = [ledger.digest]
     if options:
-        parts += [options.model, options.dtype, _weights_stamp(Path(options.model))]
+        parts += [options.model, _stamp(options.model), options.revision, options.upstream]
+        parts += [options.dtype, options.max_model_len, options.trust_remote_code]
+        parts += [sorted(options.names), [(*a, _stamp(a.path)) for a in sorted(options.adapters)]]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
 
-def _weights_stamp(folder: Path) -> list[tuple[str, int, int]]:
+def _stamp(folder: str) -> list[tuple[str, int, int]]:
     """Tell apart checkpoints that were saved one after another into the same folder."""
-    weights = sorted([*folder.glob("*.safetensors"), *folder.glob("*.bin")])
-    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
+    files = sorted({file for pattern in _MODEL_FILES for file in Path(folder).glob(pattern)})
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def run_batch(venue: Venue, source: Path, ledger: Ledger, key: str, fresh: bool = False) -> Summary:

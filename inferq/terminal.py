@@ -27,8 +27,11 @@ def print_json(value: object) -> None:
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
+    print(*table_lines(rows), sep="\n")
+
+
+def table_lines(rows: Iterable[Sequence[object]]) -> list[str]:
     """Align columns without wrapping or cutting them, so that an id can be copied or piped."""
     cells = [[printable("" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]

@@ -76,15 +76,15 @@ class SharedVenue:
 
 
 class PrivateVenue:
-    def __init__(self, client: Client, worker: LocalWorker, model: str, log: Path) -> None:
+    def __init__(self, client: Client, worker: LocalWorker, names: Set[str], log: Path) -> None:
         self.client = client
         self.worker = worker
-        self._model = model
+        self._names = names
         self._log = log
         self._earlier_workers = {worker.id for worker in client.workers()}
 
     def served_models(self, wanted: Set[str]) -> Set[str]:
-        return {self._model}
+        return self._names
 
     def obstacle(self, wanted: Set[str]) -> str | None:
         code = self.worker.exit_code  # Read first: a worker gives its reason before it exits.
@@ -94,6 +94,8 @@ class PrivateVenue:
         if code is not None:
             ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             raise InferqError(f"The worker {ending}; see {self._log}. Run again to resume.")
+        if ours and (missing := ours[0].details.get("waiting_for")):
+            return f"Waiting for {missing}"
         return None if ours and ours[0].status != "loading" else "Loading the model"
 
 
@@ -113,15 +115,17 @@ def private_venue(
         if fresh and (folder / "queue").exists():
             shutil.rmtree(folder / "queue")
         log = stack.enter_context(log_path.open("ab"))
-        worker = stack.enter_context(LocalWorker(options, log, preload=["torch"]))
+        preload = [] if options.upstream else ["torch"]
+        worker = stack.enter_context(LocalWorker(options, log, preload))
 
         # Imported only now, side by side with the worker's imports.
         from loguru import logger
 
         from coordinator.server import Coordinator, Settings
+        from worker.logs import start_logging
 
-        logger.remove()
-        stack.callback(logger.remove, logger.add(stack.enter_context(log_path.open("a"))))
+        sink = start_logging(options.log_level, stack.enter_context(log_path.open("a")))
+        stack.callback(logger.remove, sink)
         settings = Settings(
             host="127.0.0.1",
             port=0,
@@ -131,6 +135,6 @@ def private_venue(
         coordinator = stack.enter_context(Coordinator(settings))
         stack.callback(worker.stop)  # Before the coordinator, which takes its work back.
         client = stack.enter_context(Client(coordinator.url))
-        venue = PrivateVenue(client, worker, options.model, log_path)
+        venue = PrivateVenue(client, worker, set(options.names), log_path)
         worker.connect(coordinator.url)
         yield venue

@@ -1,7 +1,22 @@
 """How a worker is set up. Free of torch, so that the command line can build it at once."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import NamedTuple
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+LOG_LEVELS = ("debug", "info", "warning", "error")
+DEFAULT_GPU_SHARE = 0.9
+
+_FLAGS = {
+    "served_names": "--served-name",
+    "adapters": "--adapter",
+    "kv_cache_bytes": "--kv-cache-size",
+    "split_layers": "--split-layer",
+}
+_WITH_UPSTREAM = {"model", "served_names", "upstream", "log_level", "stall_seconds"}
+_ONLY_WITH_STAGE = {"split_layers", "link_host", "link_port"}
 
 
 class Adapter(NamedTuple):
@@ -34,7 +49,8 @@ class WorkerOptions:
     threads: int | None = None
     kv_cache_bytes: int | None = None
     """The size of the KV pool on each device; by default it follows from the device's memory."""
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float | None = None
+    """Of a GPU's free memory, the share for the weights, a step and the KV pool together."""
     max_model_len: int | None = None
 
     world_size: int = 1
@@ -44,7 +60,7 @@ class WorkerOptions:
     link_host: str = "127.0.0.1"
     link_port: int = 0
 
-    log_level: str = "INFO"
+    log_level: str = "info"
     stall_seconds: float = 600.0
     """A worker whose engine spends this long on one step gives up its jobs and exits."""
 
@@ -53,3 +69,27 @@ class WorkerOptions:
         """All that a request may give as its `model`."""
         adapters = [adapter.name for adapter in self.adapters]
         return list(dict.fromkeys([self.model, *self.served_names, *adapters]))
+
+    def conflict(self) -> str | None:
+        """Why these options cannot all be honoured, as far as shows with no model or device."""
+        given = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", self.device):
+            return f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}."
+        if self.upstream and (unused := given - _WITH_UPSTREAM):
+            return f"{flags(unused)} cannot apply with --upstream, whose server loads the model."
+        if not self.stage and (unused := given & _ONLY_WITH_STAGE):
+            return f"{flags(unused)} cannot apply without a --stage of two or more."
+        if self.gpu_memory_utilization and self.kv_cache_bytes:
+            return "--gpu-memory-utilization and --kv-cache-size both size the KV pool: give one."
+        if self.revision and Path(self.model).is_dir():
+            return f"--revision cannot apply to the folder {self.model}."
+        if not all(name.strip() for name in self.names):
+            return "--model, --served-name and --adapter cannot give a blank name."
+        if len(self.names) < len({self.model, *self.served_names}) + len(self.adapters):
+            return "Each --adapter needs a name that the model and the other adapters do not have."
+        return None
+
+
+def flags(field_names: set[str]) -> str:
+    """Fields of `WorkerOptions`, as the command line spells them."""
+    return ", ".join(sorted(_FLAGS.get(n, "--" + n.replace("_", "-")) for n in field_names))

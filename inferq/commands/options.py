@@ -56,19 +56,25 @@ def connect(url: str) -> "Client":
 
 
 def with_flags(name: str, build: Callable[..., object]) -> Callable[[Command], Command]:
-    """Give a command the parameters of `build` in place of `name`, which gets what it returns."""
+    """Give a command the parameters of `build` in place of `name`, which gets what it returns.
+
+    A parameter that both have, such as the context, goes to both.
+    """
     flags = inspect.signature(build).parameters
 
     def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
-            built = build(**{flag: arguments.pop(flag) for flag in flags})
-            command(**{name: built}, **arguments)
+            arguments[name] = build(**{flag: arguments[flag] for flag in flags})
+            command(**{parameter: arguments[parameter] for parameter in own})
 
+        added = [flag for flag in flags.values() if flag.name not in own]
         parameters = [
             parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-            for own in inspect.signature(command).parameters.values()
-            for parameter in (flags.values() if own.name == name else [own])
+            for each in own.values()
+            for parameter in (added if each.name == name else [each])
         ]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}

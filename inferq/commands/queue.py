@@ -131,19 +131,15 @@ def workers(
     json: Json = False,
 ) -> None:
     """List the workers, or stop one."""
-    from inferq.terminal import local_time, print_json, print_table
+    from inferq.terminal import print_json
+    from inferq.worker_list import print_workers
 
     with connect(url) as client:
         found = [client.break_worker(break_id)] if break_id else client.workers()
     if json:
         print_json([worker.model_dump() for worker in found])
-        return
-    rows: list[Sequence[object]] = [("ID", "STATUS", "MODELS", "JOBS", "LAST SEEN", "DETAILS")]
-    for worker in found:
-        details = worker.error or " ".join(f"{k}={v}" for k, v in worker.details.items())
-        models, seen = ", ".join(worker.models), local_time(worker.last_seen_at)
-        rows.append((worker.id, worker.status, models, worker.running_jobs, seen, details))
-    print_table(rows)
+    else:
+        print_workers(found)
 
 
 def _find(client: "Client", id: str) -> "Batch | Job":

@@ -9,13 +9,14 @@ import typer
 
 from inferq.commands.inputs import OpenInput, with_input_options
 from inferq.commands.options import DataDir, Json, Output, connect, default_data_dir, option
-from inferq.commands.worker_flags import with_worker_options
+from inferq.commands.worker_flags import refuse_worker_flags, with_worker_options
 from worker.options import WorkerOptions
 
 
 @with_input_options
 @with_worker_options
 def run(
+    context: typer.Context,
     *,
     output: Output = Path("-"),
     options: WorkerOptions | None,
@@ -35,6 +36,10 @@ def run(
     from inferq.terminal import print_json, say
     from inferq.venues import SharedVenue, Venue, private_venue, require_overlap
 
+    if url:
+        refuse_worker_flags(context, "with --url, which starts no worker", but=("model", "dtype"))
+    elif options and options.stage:
+        context.fail("--stage cannot apply to a run's own worker. Start the stages, and use --url.")
     check_writable(output)
     file, lines = open_input(options.model if options else None)
     if output.is_file() and file.exists() and output.samefile(file):
@@ -49,11 +54,12 @@ def run(
             if url:
                 dtype = options.dtype if options else WorkerOptions.dtype
                 venue = SharedVenue(stack.enter_context(connect(url)), dtype)
-                if options and options != WorkerOptions(model=options.model, dtype=dtype):
-                    say("With --url no worker is started, so options such as --threads are unused.")
             elif options:
-                advice = f"--model is {options.model!r}. It fills in only lines that name no model."
-                require_overlap(ledger.models, {options.model}, advice)
+                advice = (
+                    f"--model is {options.model!r}. It fills in only lines that name no model; "
+                    "--served-name gives it another name."
+                )
+                require_overlap(ledger.models, set(options.names), advice)
                 folder = (data_dir or default_data_dir()) / "runs" / key
                 venue = stack.enter_context(private_venue(folder, options, fresh))
             else:

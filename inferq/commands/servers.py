@@ -39,6 +39,7 @@ def _parse_age(text: str) -> int:
 
 @with_worker_options
 def serve(
+    context: typer.Context,
     *,
     host: Annotated[
         str, option("--host", metavar="H", help="The address to listen on.")
@@ -93,7 +94,9 @@ def serve(
         from coordinator.protocol.errors import InferqError
         from coordinator.server import Coordinator, Settings
         from inferq.terminal import say
+        from worker.logs import start_logging
 
+        start_logging(context.params["log_level"])
         settings = Settings(
             host=host,
             port=port,
@@ -106,7 +109,7 @@ def serve(
             webhook_allow=tuple(webhook_allow or ()),
             webhook_secret=os.environ.get("INFERQ_WEBHOOK_SECRET"),
             retention_seconds=retention,
-            expected_models=(options.model,) if options else (),
+            expected_models=tuple(options.names) if options else (),
         )
         coordinator = stack.enter_context(Coordinator(settings))
         # A full collection of all that was just imported would pause every request for 0.1 s.

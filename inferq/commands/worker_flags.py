@@ -1,12 +1,22 @@
 """The options of a worker, which `worker`, `serve` and `run` all take."""
 
 import re
+from collections.abc import Callable
+from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
 from inferq.commands.options import option, with_flags
-from worker.options import Adapter, Stage, WorkerOptions
+from worker.options import (
+    DEFAULT_GPU_SHARE,
+    DTYPES,
+    LOG_LEVELS,
+    Adapter,
+    Stage,
+    WorkerOptions,
+    flags,
+)
 
 
 def parse_size(text: str) -> int:
@@ -43,11 +53,29 @@ def _parse_adapter(text: str) -> Adapter:
     return Adapter(name, path)
 
 
+def _one_of(choices: tuple[str, ...]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise typer.BadParameter(f"{text!r} is not one of {', '.join(choices)}.")
+        return text.lower()
+
+    return parse
+
+
+def refuse_worker_flags(context: typer.Context, reason: str, but: tuple[str, ...] = ()) -> None:
+    """For a command that starts no worker. Variables pass, since other commands share them."""
+    names = {field.name for field in fields(WorkerOptions)} - {"log_level", *but}
+    sources = {name: context.get_parameter_source(name) for name in names}
+    if typed := {name for name, of in sources.items() if of and of.name == "COMMANDLINE"}:
+        context.fail(f"{flags(typed)} cannot apply {reason}.")
+
+
 def _flag(name: str, *aliases: str, help: str, **settings: Any) -> Any:
     return option(name, *aliases, help=help, rich_help_panel="Worker", **settings)
 
 
 def _worker_flags(
+    context: typer.Context,
     model: Annotated[
         str | None,
         _flag("--model", "--model-name", metavar="M", help="A Hugging Face name or a folder."),
@@ -75,10 +103,22 @@ def _worker_flags(
         _flag("--upstream", metavar="URL", help="Feed this server instead of loading the model."),
     ] = None,
     device: Annotated[
-        str, _flag("--device", metavar="D", help="auto, cpu, cuda or cuda:N.")
+        str,
+        _flag(
+            "--device",
+            parser=lambda text: text.lower(),
+            metavar="D",
+            help="auto, cpu, cuda or cuda:N.",
+        ),
     ] = WorkerOptions.device,
     dtype: Annotated[
-        str, _flag("--dtype", metavar="T", help="float32, bfloat16, float16 or auto.")
+        str,
+        _flag(
+            "--dtype",
+            parser=_one_of(DTYPES),
+            metavar="T",
+            help="float32, bfloat16, float16 or auto.",
+        ),
     ] = WorkerOptions.dtype,
     threads: Annotated[
         int | None, _flag("--threads", min=1, metavar="N", help="CPU threads for the model.")
@@ -93,15 +133,16 @@ def _worker_flags(
         ),
     ] = None,
     gpu_memory_utilization: Annotated[
-        float,
+        float | None,
         _flag(
             "--gpu-memory-utilization",
             min=0.01,
             max=1,
             metavar="SHARE",
-            help="How much of a GPU the weights, a step and the KV pool may fill.",
+            help="How much of a GPU's free memory the weights, a step and the KV pool may fill.  "
+            f"[default: {DEFAULT_GPU_SHARE}]",
         ),
-    ] = WorkerOptions.gpu_memory_utilization,
+    ] = None,
     max_model_len: Annotated[
         int | None, _flag("--max-model-len", min=1, metavar="N", help="The context length.")
     ] = None,
@@ -129,21 +170,33 @@ def _worker_flags(
         int, _flag("--link-port", min=0, max=65535, metavar="P", help="Its port; 0 is a free one.")
     ] = WorkerOptions.link_port,
     log_level: Annotated[
-        str, _flag("--log-level", metavar="LEVEL", help="debug, info, warning or error.")
+        str,
+        _flag(
+            "--log-level",
+            parser=_one_of(LOG_LEVELS),
+            metavar="LEVEL",
+            help="debug, info, warning or error.",
+        ),
     ] = WorkerOptions.log_level,
     stall_seconds: Annotated[
         float, _flag("--stall-seconds", min=1, metavar="S", help="Exit if a step takes this long.")
     ] = WorkerOptions.stall_seconds,
 ) -> WorkerOptions | None:
     """A parameter for each field of `WorkerOptions`, under the same name."""
-    given = dict(locals())
+    given = {name: value for name, value in locals().items() if name != "context"}
+    if not model:
+        refuse_worker_flags(context, "without --model", but=("model",))
+        return None
     parsed = {
         "served_names": tuple(served_names or ()),
         "adapters": tuple(map(_parse_adapter, adapters or ())),
         "stage": _parse_stage(stage) if stage else None,
         "split_layers": _parse_cuts(split_layers or []),
     }
-    return WorkerOptions(**given | parsed) if model else None
+    options = WorkerOptions(**given | parsed)
+    if conflict := options.conflict():
+        context.fail(conflict)
+    return options
 
 
 with_worker_options = with_flags("options", _worker_flags)

@@ -54,9 +54,9 @@ def test_workers_shows_text_as_text_and_breaks_one(url):
     poll = Poll(state=WorkerState(status="ready", models=["[red]m"], details={"a": "\x1b[2J\n"}))
     with WorkerClient(url, "w1") as worker:
         worker.poll(poll)
-        _, row = inferq("workers", "--url", url).stdout.splitlines()
-        assert row.split()[:3] == ["w1", "ready", "[red]m"]
-        assert row.endswith(r"a=\x1b[2J\n")
+        _, row, *notes = inferq("workers", "--url", url).stdout.splitlines()
+        assert row.split()[:2] == ["w1", "ready"]
+        assert notes == ["  models: [red]m", r"  details: a=\x1b[2J\n"]
         assert inferq("workers", "--break", "w1", "--url", url).returncode == 0
         assert worker.poll(poll).message == "break"
 

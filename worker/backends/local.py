@@ -9,7 +9,9 @@ from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome
 from worker.backends.interface import Event
 from worker.engine.interface import Engine
 from worker.engine.sequence import Sequence
+from worker.model.errors import LoadError
 from worker.model.loading import LoadedModel
+from worker.model.preparation import check_max_model_len
 from worker.options import WorkerOptions
 from worker.requests.generation import Generation
 from worker.requests.served import ServedModel
@@ -23,7 +25,7 @@ def describe_model(loaded: LoadedModel, options: WorkerOptions) -> dict[str, Any
     model, span = loaded.model, loaded.span
     layers = span.layers if span else range(model.config.get_text_config().num_hidden_layers)
     return {
-        "device": str(model.device),
+        "devices": list(loaded.devices),
         "dtype": str(model.dtype).removeprefix("torch."),
         "layers": [layers[0], layers[-1]],
         "parameters": loaded.parameters,
@@ -92,8 +94,14 @@ class LocalBackend:
 
 
 def _context_length(loaded: LoadedModel, engine: Engine, options: WorkerOptions) -> int:
+    check_max_model_len(loaded, options)
     wanted = options.max_model_len or loaded.context_length or _CONTEXT_IF_UNSTATED
     longest = engine.longest_sequence or wanted
+    if longest < wanted and options.max_model_len:
+        raise LoadError(
+            f"--max-model-len is {wanted}, but the KV pool holds {longest} tokens: "
+            "raise --kv-cache-size" + (" on every stage" if options.stage else "")
+        )
     if longest < wanted:
         logger.warning("The KV pool limits the context to {} tokens (--kv-cache-size)", longest)
     return min(wanted, longest)

@@ -1,45 +1,107 @@
-"""Turns a loaded model into a runner that is checked and compiled."""
+"""Turns a loaded model into a runner that is checked, compiled and has its KV pool."""
 
+import numpy as np
 import torch
-from transformers import PreTrainedModel
 
+from worker.model.adapters import attach_adapters
+from worker.model.devices import free_bytes, is_out_of_memory
 from worker.model.errors import LoadError, NotPaged
 from worker.model.loading import LoadedModel
+from worker.model.memory import Room, pool_blocks, size, smaller_weights, too_little
 from worker.model.packing import pack_weights
 from worker.model.probe import Probe
 from worker.model.runner import Runner
+from worker.model.step import BLOCK_SIZE, Step
 from worker.options import WorkerOptions
 
-_LEAST_CPU_POOL_BYTES = 2**30
-_GPU_POOL_SHARE = 0.7
-"""Of the memory that the weights leave free. The rest is for a step's activations."""
+GPU_STEP_TOKENS = 4096
+GPU_LOGIT_ROWS = 1024
+GPU_SEQUENCES = 256
+"""The limits of one step on a GPU, for which the pool leaves room."""
+SAMPLING_BYTES = 64
+SCORING_BYTES = 4
+"""The copies that are made of each logit in a row that is sampled from, or only scored."""
+_PROBE_BLOCKS = 8
 
 
 def prepare_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
     """The model is changed in place, even if this raises `NotPaged`.
 
     The ranks of a sharded model call this together, so each must make the same forward passes.
+    Their pools may differ in size.
     """
+    check_max_model_len(loaded, options)
     model = loaded.model
-    pool_bytes = options.kv_cache_bytes or _default_pool_bytes(model)
+    device, dtype = model.device, model.dtype
+    # Counted now, since packing takes them out of the parameters.
+    weights = loaded.parameters * dtype.itemsize
+    try:
+        runner = _checked_runner(loaded, options)
+        if device.type != "cuda":
+            room = Room(free_bytes(device) // options.world_size, weights)
+        else:
+            step = 0 if options.kv_cache_bytes else _measure_step(runner, loaded, options)
+            runner.allocate(0)
+            room = Room(free_bytes(device), torch.cuda.memory_reserved(device), step)
+        runner.allocate(pool_blocks(room, runner.block_bytes, options, device, dtype))
+    except LoadError:
+        raise
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise NotPaged(str(error) or type(error).__name__) from error
+        remedies = ["a small --kv-cache-size", *smaller_weights(options, device, dtype)]
+        needs = f"its weights of {size(weights)} are loaded"
+        raise too_little(needs, f"{device} has no room for a step and a pool", remedies) from error
+    return runner
+
+
+def check_max_model_len(loaded: LoadedModel, options: WorkerOptions) -> None:
+    wanted, limit = options.max_model_len, loaded.context_length
+    if wanted and limit and wanted > limit:
+        raise LoadError(f"--max-model-len is {wanted}, but the model's own limit is {limit} tokens")
+
+
+def largest_step(loaded: LoadedModel, options: WorkerOptions) -> Step:
+    """Prompts as long as the context allows. They share their blocks, so a small pool will do."""
+    length = min(GPU_STEP_TOKENS, options.max_model_len or loaded.context_length or GPU_STEP_TOKENS)
+    rows = np.arange(GPU_STEP_TOKENS)
+    starts = np.append(rows[::length], len(rows))
+    return Step(
+        tokens=rows % loaded.vocabulary_size,
+        positions=rows % length,
+        slots=rows % length,
+        starts=starts,
+        block_tables=np.tile(np.arange(-(-length // BLOCK_SIZE)), (len(starts) - 1, 1)),
+        copies=np.empty((0, 2), np.int64),
+        logit_rows=rows[:GPU_LOGIT_ROWS],
+    )
+
+
+def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
+    model = loaded.model
     probe = Probe(model)
+    use_adapter = attach_adapters(model, options, loaded.span)
     if model.device.type == "cpu":
         from worker.kernels.simd import share_torch_threads  # A GPU machine need not have numba.
 
         share_torch_threads()
         pack_weights(model, model.dtype)
-    try:
-        runner = Runner(model, pool_bytes, loaded.span)
-        if runner.blocks < 2:
-            raise LoadError(f"--kv-cache-size must be at least {2 * runner.block_bytes} bytes")
-        probe.check(runner)
-    except (NotImplementedError, TypeError) as error:
-        raise NotPaged(str(error)) from error
+    runner = Runner(model, loaded.span, use_adapter)
+    runner.allocate(_PROBE_BLOCKS)
+    probe.check(runner)
     return runner
 
 
-def _default_pool_bytes(model: PreTrainedModel) -> int:
-    if model.device.type == "cuda":
-        free, _ = torch.cuda.mem_get_info(model.device)
-        return int(free * _GPU_POOL_SHARE)
-    return max(_LEAST_CPU_POOL_BYTES, sum(weight.nbytes for weight in model.parameters()) // 2)
+def _measure_step(runner: Runner, loaded: LoadedModel, options: WorkerOptions) -> int:
+    """The most that a GPU holds during a step, beyond the weights and the pool."""
+    device, step = loaded.model.device, largest_step(loaded, options)
+    runner.allocate(step.block_tables.shape[1])
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    logits = runner.logits(step)
+    if loaded.span is None or loaded.span.is_last:
+        copies = max(GPU_SEQUENCES * SAMPLING_BYTES, GPU_LOGIT_ROWS * SCORING_BYTES)
+        logits.new_empty(copies, logits.shape[1], dtype=torch.uint8)
+    # Reserved, not allocated: what the allocator wastes is as lost to the pool as what it uses.
+    return torch.cuda.max_memory_reserved(device) - before

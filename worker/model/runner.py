@@ -1,5 +1,6 @@
 """Runs a `Step` through an unmodified transformers model."""
 
+from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
@@ -42,18 +43,28 @@ class Runner:
     recovers = True
 
     def __init__(
-        self, model: PreTrainedModel, kv_cache_bytes: int, span: Span | None = None
+        self,
+        model: PreTrainedModel,
+        span: Span | None,
+        use_adapter: Callable[[int], None],
     ) -> None:
+        """It has no KV pool until `allocate` is called."""
+        self._use_adapter = use_adapter
         self._span = span
         self._model = model
         self._device, dtype = model.device, model.dtype
         model.set_attn_implementation(IMPLEMENTATION)
-        shapes = self._measure_layers()
+        self._shapes = shapes = self._measure_layers()
         per_token = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes)
         self.block_bytes = per_token * BLOCK_SIZE * dtype.itemsize
-        self.blocks = kv_cache_bytes // self.block_bytes
-        backend = _attention_for(self._device, dtype)
-        self._attention = backend(shapes, self.blocks, dtype, self._device)
+        self._dtype = dtype
+        self.blocks = 0
+
+    def allocate(self, blocks: int) -> None:
+        """Replace the KV pool with an empty one."""
+        backend = _attention_for(self._device, self._dtype)
+        self._attention = backend(self._shapes, blocks, self._dtype, self._device)
+        self.blocks = blocks
 
     def run(self, step: Step, hidden: Tensor | None = None) -> Tensor:
         if self._span is None:
@@ -66,6 +77,7 @@ class Runner:
         """It holds nothing but memory."""
 
     def logits(self, step: Step) -> Tensor:
+        self._use_adapter(step.adapter)
         self._attention.begin(step)
         layers = count()
 
