@@ -27,6 +27,10 @@ _GATED = {**_COMMON, "intermediate_size": 96, "num_key_value_heads": 2, "initial
 _FAMILIES = {
     "llama": _GATED,
     "opt": {**_COMMON, "ffn_dim": 96, "word_embed_proj_dim": 64, "init_std": 0.2},
+    "gpt2": {**_COMMON, "initializer_range": 0.2},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.2},
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.5},
+    "lfm2": {**_GATED, "layer_types": ["conv", "full_attention"]},
 }
 
 

@@ -12,7 +12,9 @@ from tests.worker.engines import (
     stock_greedy,
 )
 from worker.engine.sequence import Sampling, Sequence
-from worker.model.errors import LoadError
+from worker.model.errors import NotPaged
+from worker.model.preparation import prepare_runner
+from worker.options import WorkerOptions
 
 STORY = (
     "The lighthouse keeper climbed the stairs every evening, counted the ships in the bay, and "
@@ -79,7 +81,8 @@ def test_a_stop_token_ends_a_sequence_but_not_before_min_tokens(tiny_llama):
     assert free[2] not in held[:6]
 
 
-def test_a_family_that_answers_packed_rows_wrongly_is_refused(tmp_path):
-    folder = save_tiny_model("lfm2", tmp_path, layer_types=["conv", "full_attention"])
-    with pytest.raises(LoadError, match="packed logits are off"):
-        make_engine(folder)
+def test_the_probe_refuses_a_model_whose_packed_rows_mix(tiny_llama):
+    loaded = load(tiny_llama)
+    loaded.model.model.norm.register_forward_hook(lambda _module, _inputs, out: out.cumsum(1))
+    with pytest.raises(NotPaged, match="packed logits are off"):
+        prepare_runner(loaded, WorkerOptions(model=str(tiny_llama)))

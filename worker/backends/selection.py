@@ -1,34 +1,92 @@
 """Picks the back end that a worker's options and its model call for."""
 
+import gc
+
 import torch
 from loguru import logger
 
 from worker.backends.interface import Backend
 from worker.backends.local import LocalBackend
 from worker.backends.stage import StageBackend, listen
+from worker.engine.generate import GenerateEngine
+from worker.engine.interface import Engine
 from worker.engine.startup import start_engine
+from worker.model.adapters import attach_adapters
 from worker.model.devices import choose_device
+from worker.model.eligibility import check_config, check_model
 from worker.model.errors import LoadError, NotPaged
-from worker.model.loading import LoadedModel, load_model
-from worker.model.preparation import prepare_runner
+from worker.model.loading import LoadedModel, load_config, load_model
+from worker.model.preparation import check_max_model_len, prepare_runner
 from worker.model.runner import StepRunner
 from worker.options import WorkerOptions
+
+_PAGED = "The model runs on the paged engine: its packed logits equal the stock forward's"
+
+
+class _EncoderDecoderBackend(LocalBackend):
+    def __init__(self, loaded: LoadedModel, engine: Engine, options: WorkerOptions) -> None:
+        super().__init__(loaded, engine, options)
+        self._model.encoder_decoder = True
 
 
 def load_local_backend(options: WorkerOptions) -> Backend:
     if options.threads:
         torch.set_num_threads(options.threads)
+    if options.stage or options.world_size > 1:
+        return _load_split(options)
+    device = choose_device(options)
+    loaded = load_model(options, device)
+    try:
+        check_model(loaded.model)
+    except NotPaged as doubt:
+        return _generate_backend(loaded, options, str(doubt))
+    try:
+        return _paged_backend(loaded, prepare_runner(loaded, options), options)
+    except NotPaged as doubt:
+        reason = str(doubt)
+    # The attempt changed the model. This is outside the handler, whose traceback would keep it.
+    del loaded
+    gc.collect()
+    torch.cuda.empty_cache()
+    return _generate_backend(load_model(options, device), options, reason)
+
+
+def _load_split(options: WorkerOptions) -> Backend:
     listener = listen(options) if options.stage else None  # A bad address fails before loading.
     try:
-        loaded, runner = _load_paged(options)
+        check_config(load_config(options))
+        loaded, runner = _load_share(options)
     except NotPaged as reason:
-        raise LoadError(f"it cannot run on the paged engine: {reason}") from reason
-    logger.info("The model runs on the paged engine: its packed logits equal the stock forward's")
-    if listener:
-        return StageBackend(loaded, runner, listener, options)
+        flag = "--stage" if options.stage else "--world-size"
+        raise LoadError(
+            f"{flag} needs the paged engine, which cannot run this model: {reason}. "
+            f"Without {flag} it runs through model.generate."
+        ) from reason
+    if listener is None:
+        return _paged_backend(loaded, runner, options)
+    logger.info(_PAGED)
+    return StageBackend(loaded, runner, listener, options)
+
+
+def _load_share(options: WorkerOptions) -> tuple[LoadedModel, StepRunner]:
+    if options.world_size > 1:
+        from worker.parallel.ranks import start_ranks
+
+        return start_ranks(options)
+    loaded = load_model(options, choose_device(options))
+    return loaded, prepare_runner(loaded, options)
+
+
+def _paged_backend(loaded: LoadedModel, runner: StepRunner, options: WorkerOptions) -> Backend:
+    logger.info(_PAGED)
     return LocalBackend(loaded, start_engine(runner, loaded.model.device), options)
 
 
-def _load_paged(options: WorkerOptions) -> tuple[LoadedModel, StepRunner]:
-    loaded = load_model(options, choose_device(options))
-    return loaded, prepare_runner(loaded, options)
+def _generate_backend(loaded: LoadedModel, options: WorkerOptions, reason: str) -> Backend:
+    check_max_model_len(loaded, options)
+    logger.info("The model runs through model.generate, and not the paged engine: {}", reason)
+    if options.kv_cache_bytes or options.gpu_memory_utilization:
+        logger.warning("It has no KV pool for --kv-cache-size or --gpu-memory-utilization to size")
+    engine = GenerateEngine(loaded.model, attach_adapters(loaded.model, options, None), reason)
+    backend = _EncoderDecoderBackend if loaded.model.config.is_encoder_decoder else LocalBackend
+    return backend(loaded, engine, options)

@@ -1,25 +1,40 @@
 """Loads a model and its tokenizer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils.import_utils import is_accelerate_available
 
+from worker.model.adapters import adapter_fingerprints
 from worker.model.devices import choose_dtype
 from worker.model.errors import LoadError
 from worker.model.fingerprint import revision_of
+from worker.model.memory import check_fits
+from worker.model.refusals import check_location, check_unquantised
 from worker.model.stage import Span, check_separable, span_of, staged_class
 from worker.options import WorkerOptions
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length")
 
 
 @dataclass(frozen=True)
@@ -31,15 +46,19 @@ class LoadedModel:
     parameters: int
     """How many this process has loaded."""
     span: Span | None = None
+    devices: tuple[str, ...] = ()
+    """One for each rank."""
 
     @property
     def context_length(self) -> int | None:
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        """Models without positions of their own, such as BLOOM, Mamba and T5, state none."""
+        stated = (getattr(self._text_config, name, None) for name in _CONTEXT_NAMES)
+        return next((length for length in stated if isinstance(length, int) and length > 0), None)
 
     @property
     def vocabulary_size(self) -> int:
         """The width of the logits, which is often more than the tokenizer has."""
-        return int(self.model.config.get_text_config().vocab_size)
+        return int(self._text_config.vocab_size)
 
     @property
     def eos_tokens(self) -> frozenset[int]:
@@ -49,9 +68,18 @@ class LoadedModel:
         lists = [ids if isinstance(ids, list) else [ids] for ids in named if ids is not None]
         return frozenset(token for ids in lists for token in ids)
 
+    @property
+    def _text_config(self) -> PreTrainedConfig:
+        return self.model.config.get_text_config(decoder=True)
+
 
 def load_config(options: WorkerOptions) -> PreTrainedConfig:
-    config: PreTrainedConfig = AutoConfig.from_pretrained(options.model, **_source(options))
+    """Refuses whatever can be refused without the weights."""
+    check_location(options.model)
+    with _explained(options):
+        stated, _ = PreTrainedConfig.get_config_dict(options.model, **_source(options))
+        check_unquantised(stated)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(options.model, **_source(options))
     return config
 
 
@@ -59,24 +87,92 @@ def load_model(options: WorkerOptions, device: torch.device, **placement: Any) -
     """`placement` goes to `from_pretrained`. With `options.stage`, only its layers are read."""
     transformers.logging.disable_progress_bar()
     config, dtype = load_config(options), choose_dtype(options.dtype, device)
+    loader = _auto_class(config)
     span = span_of(config, options) if options.stage else None
-    loader: Any = AutoModelForCausalLM
     if span:
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise LoadError("--stage splits only the decoder families that transformers ships")
         loader = staged_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], span)
-    model = loader.from_pretrained(options.model, dtype=dtype, **_source(options), **placement)
+    check_fits(config, options, device, dtype, span)
+    tokenizer = _load_tokenizer(options)
+    if device.type == "cuda" and options.world_size == 1 and is_accelerate_available():
+        placement = {"device_map": device, **placement}  # No whole copy in the host's memory.
+    model = _load_weights(loader, options, dtype=dtype, **placement)
     model = model.to(device).eval().requires_grad_(False)
+    if getattr(config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default one leaves soft caps out.
     if span:
         check_separable(model, span)
-    tokenizer = AutoTokenizer.from_pretrained(options.model, **_source(options))
     fingerprint = f"{revision_of(options)[:12]}-{str(dtype).removeprefix('torch.')}"
-    return LoadedModel(model, tokenizer, (fingerprint,), model.num_parameters(), span)
+    fingerprints = (fingerprint, *adapter_fingerprints(options, fingerprint))
+    return LoadedModel(model, tokenizer, fingerprints, model.num_parameters(), span, (str(device),))
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    family, remote = type(config), getattr(config, "auto_map", None) or {}
+    choices: list[tuple[Any, Any]] = []
+    if config.is_encoder_decoder:
+        choices = [(AutoModelForSeq2SeqLM, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)]
+    # BERT and its kin have a causal class too, which is causal only if the config says so.
+    elif family not in MODEL_FOR_MASKED_LM_MAPPING or getattr(config, "is_decoder", False):
+        choices = [
+            (AutoModelForCausalLM, MODEL_FOR_CAUSAL_LM_MAPPING),
+            (AutoModelForImageTextToText, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+        ]
+    for auto_class, families in choices:
+        if family in families or auto_class.__name__ in remote:
+            return auto_class
+    raise LoadError(f"a '{config.model_type}' model does not generate text from text")
+
+
+def _load_tokenizer(options: WorkerOptions) -> PreTrainedTokenizerBase:
+    with _explained(options, "its tokenizer cannot be loaded: "):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            options.model, **_source(options)
+        )
+    # Given no files, transformers makes a tokenizer of little but special tokens.
+    if len(tokenizer) - len(tokenizer.added_tokens_decoder) < 2:
+        raise LoadError("it has no tokenizer files")
+    return tokenizer
+
+
+def _load_weights(loader: Any, options: WorkerOptions, **settings: Any) -> Any:
+    with _explained(options, "its weights cannot be loaded: "):
+        model, report = loader.from_pretrained(
+            options.model,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that they are reported, and refused below.
+            **_source(options),
+            **settings,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise LoadError(f"the checkpoint lacks {len(missing)} of its weights, such as {missing[0]}")
+    if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
+        raise LoadError(f"the shape of {misshapen[0]} is not the one that config.json calls for")
+    return model
 
 
 def _source(options: WorkerOptions) -> dict[str, Any]:
     return {
         "revision": options.revision or "main",
         "cache_dir": options.download_dir,
-        "trust_remote_code": options.trust_remote_code,
+        # Never None, at which transformers would ask on the terminal.
+        "trust_remote_code": bool(options.trust_remote_code),
     }
+
+
+@contextmanager
+def _explained(options: WorkerOptions, preface: str = "") -> Iterator[None]:
+    """Turns transformers' paragraphs into one line, in terms of the worker's options."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if "trust_remote_code" in str(error) and not options.trust_remote_code:
+            reason = "it comes with code of its own, which runs only with --trust-remote-code"
+        elif isinstance(error.__cause__, RevisionNotFoundError):
+            reason = f"the hub has no --revision '{options.revision}' of it"
+        elif isinstance(error.__cause__, RepositoryNotFoundError) and "gated" not in str(error):
+            reason = "it is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        else:
+            reason = preface + " ".join(str(error).strip().partition("\n\n")[0].split())[:400]
+        raise LoadError(reason) from error

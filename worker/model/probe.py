@@ -1,7 +1,7 @@
 """Checks, at load time, that a model answers a packed, chunked step as its stock forward does.
 
-Some families accept the attention hook and then answer wrongly, for instance because a convolution
-runs across the sequences of a packed row. Only a comparison finds them all.
+Some families accept the attention hook and then answer wrongly. `eligibility` knows the usual ways,
+and this comparison is for the rest.
 """
 
 from itertools import accumulate
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from worker.model.eligibility import check_model
+from worker.model.errors import NotPaged
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Step
 
@@ -22,23 +24,29 @@ _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 class Probe:
     def __init__(self, model: PreTrainedModel) -> None:
-        """Take the stock answers. Do this before the model is changed in any way."""
+        """Take the stock answers. Do this before the model is changed in any way.
+
+        Raises `NotPaged` for a model that need not be tried.
+        """
+        check_model(model)
         generator = np.random.default_rng(0)
         vocabulary = model.config.get_text_config().vocab_size
         self._prompts = [generator.integers(vocabulary, size=length) for length in _LENGTHS]
         self._tolerance = _TOLERANCE[model.dtype]
         with torch.inference_mode():
             rows = [torch.tensor(prompt[None], device=model.device) for prompt in self._prompts]
-            logits = [model(input_ids=row).logits[0, _FIRST_CHUNK:] for row in rows]
-        self._expected = _centred(torch.cat(logits).float())
+            logits = [
+                model(input_ids=row, use_cache=False).logits[0, _FIRST_CHUNK:] for row in rows
+            ]
+        self._expected = torch.cat(logits).float()
 
     def check(self, runner: Runner) -> None:
-        """Raise `NotImplementedError` if the runner's answers differ."""
+        """Raise `NotPaged` if the runner's answers differ."""
         runner.logits(self._step([range(_FIRST_CHUNK) for _ in _LENGTHS]))
         logits = runner.logits(self._step([range(_FIRST_CHUNK, length) for length in _LENGTHS]))
-        error = float((_centred(logits) - self._expected).norm() / self._expected.norm())
+        error = logit_error(logits, self._expected)
         if not error <= self._tolerance:
-            raise NotImplementedError(f"its packed logits are off by {error:.1%}")
+            raise NotPaged(f"its packed logits are off by {error:.1%}")
 
     def _step(self, spans: list[range]) -> Step:
         """Each prompt has one block, numbered as the prompt is."""
@@ -55,5 +63,7 @@ class Probe:
         )
 
 
-def _centred(logits: Tensor) -> Tensor:
-    return logits - logits.mean(-1, keepdim=True)
+def logit_error(logits: Tensor, expected: Tensor) -> float:
+    """As a share of the spread of the expected logits. A shift of a whole row does not count."""
+    logits, expected = (each - each.mean(-1, keepdim=True) for each in (logits, expected))
+    return float((logits - expected).norm() / expected.norm())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coordinator.protocol.chat import ChatRequest
+from coordinator.protocol.fields import invalid
 from worker.engine.sequence import Sequence
 from worker.requests.logprobs import chat_logprobs
 from worker.requests.served import ServedModel
@@ -38,6 +39,8 @@ class ChatRoute:
     score_prompt = False
 
     def __init__(self, request: ChatRequest, model: ServedModel, job_id: str) -> None:
+        if request.continue_final_message and model.encoder_decoder:
+            raise invalid("continue_final_message", "an encoder-decoder starts its text afresh")
         self._request = request
         self._vocabulary = model.vocabulary
         self._job_id = job_id

@@ -3,6 +3,7 @@
 from typing import Any
 
 from coordinator.protocol.completions import CompletionRequest, Prompt
+from coordinator.protocol.errors import InvalidRequest
 from worker.engine.sequence import Sequence
 from worker.requests.limits import check_token_ids
 from worker.requests.logprobs import completion_logprobs
@@ -14,7 +15,6 @@ class CompletionRoute:
     id_prefix = "cmpl"
     reply_object = chunk_object = "text_completion"
     prompt_param = "prompt"
-    starts_text = False
     spoken_tokens = frozenset[int]()
 
     def __init__(self, request: CompletionRequest, model: ServedModel) -> None:
@@ -28,8 +28,17 @@ class CompletionRoute:
         ranks = request.candidates > request.n
         self.top_logprobs = 0 if ranks and request.logprobs is None else request.logprobs
         self.score_prompt = request.echo and request.logprobs is not None
+        if self.score_prompt and model.encoder_decoder:
+            raise InvalidRequest(
+                "An encoder-decoder model cannot score its prompt, so it takes 'echo' or "
+                "'logprobs' but not both.",
+                param="echo",
+                code="unsupported_parameter",
+            )
+        self.starts_text = model.encoder_decoder
         self.end_tokens = frozenset() if request.suffix is None else model.infill.end_tokens
-        self.new_constraint = request.structure and model.grammars.compile(request.structure)
+        structure = request.structure
+        self.new_constraint = structure and model.grammars.compile(structure, self.starts_text)
 
     def choice(self, sequence: Sequence, whole: Piece) -> dict[str, Any]:
         text, positions, offsets = whole.text, whole.positions, whole.offsets

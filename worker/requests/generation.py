@@ -10,7 +10,7 @@ from coordinator.protocol.work import Assignment, Checkpoint, Outcome, Progress
 from worker.engine.sequence import Sampling, Sequence
 from worker.requests.chat import ChatRoute
 from worker.requests.completions import CompletionRoute
-from worker.requests.limits import check_token_ids, tokens_allowed
+from worker.requests.limits import check_token_ids, tokens_allowed, tokens_allowed_apart
 from worker.requests.route import Route
 from worker.requests.served import ServedModel
 from worker.requests.transcript import Transcript
@@ -141,7 +141,8 @@ class Generation:
         prompt = route.prompts[index]
         # A tokenizer may have added tokens for which the model has no embedding.
         check_token_ids([max(prompt, default=0)], vocabulary, route.prompt_param)
-        most = tokens_allowed(
+        allowed = tokens_allowed_apart if self._model.encoder_decoder else tokens_allowed
+        most = allowed(
             len(prompt), request.token_limit, vocabulary.context_length, route.prompt_param
         )
         sampling = replace(sampling, max_tokens=most)

@@ -26,3 +26,15 @@ def tokens_allowed(prompt: int, wanted: int | None, context_length: int, param: 
             code="context_length_exceeded",
         )
     return allowed
+
+
+def tokens_allowed_apart(prompt: int, wanted: int | None, context_length: int, param: str) -> int:
+    """For an encoder-decoder, whose prompt and output each have the context to themselves."""
+    tokens_allowed(prompt, 0, context_length, param)
+    if wanted is not None and wanted > context_length:
+        raise InvalidRequest(
+            f"The context length is {context_length} tokens, but {wanted} are to be generated.",
+            param="max_tokens",
+            code="context_length_exceeded",
+        )
+    return context_length if wanted is None else wanted

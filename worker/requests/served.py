@@ -9,6 +9,9 @@ from worker.requests.vocabulary import Vocabulary
 
 
 class ServedModel:
+    encoder_decoder = False
+    """If so, the prompt goes to an encoder, and the output is a text of its own."""
+
     def __init__(
         self, vocabulary: Vocabulary, fingerprints: Sequence[str], adapters: Sequence[str] = ()
     ) -> None:

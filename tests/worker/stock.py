@@ -1,0 +1,45 @@
+"""Holds a back end's replies against transformers' own, one unpadded prompt at a time."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from coordinator.protocol.work import Outcome
+from tests.worker.backends import assignment
+from tests.worker.engines import stock_greedy
+
+PROMPTS = [[(7 * at + length) % 300 + 1 for at in range(length)] for length in (45, 3, 20, 20)]
+
+
+def load_stock(folder):
+    """Eager attention, since the default one leaves soft caps out."""
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").float()
+
+
+def finish(backend):
+    outcomes = []
+    while not backend.idle:
+        outcomes += [event for event in backend.events() if isinstance(event, Outcome)]
+    return {outcome.lease: outcome for outcome in outcomes}
+
+
+def run_together(backend, bodies):
+    """The choices of each request."""
+    jobs = [assignment(**body) for body in bodies]
+    for job in jobs:
+        backend.add(job)
+    outcomes = finish(backend)
+    return [outcomes[job.lease].result["choices"] for job in jobs]
+
+
+def assert_matches_transformers(backend, folder, count=8):
+    stock, label = load_stock(folder), backend._model.vocabulary.label
+    settings = {"max_tokens": count, "echo": True, "logprobs": 1, "ignore_eos": True}
+    replies = run_together(backend, [{"prompt": prompt, **settings} for prompt in PROMPTS])
+    for prompt, [choice] in zip(PROMPTS, replies, strict=True):
+        tokens = prompt + stock_greedy(stock, prompt, count)
+        assert choice["logprobs"]["tokens"] == [label(token) for token in tokens]
+        with torch.inference_mode():
+            logprobs = stock(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        expected = logprobs[range(len(tokens) - 1), tokens[1:]].tolist()
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=2e-3)

@@ -1,0 +1,133 @@
+"""Finds what the paged engine would get wrong in a model, without comparing any numbers.
+
+So these checks hold in every dtype, and for effects that begin far beyond a probe's few tokens.
+They leave the model as it was.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from worker.model.errors import NotPaged
+
+_INSPECTOR = "inferq_inspector"
+_PAGED_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_KNOWN_KEYWORDS = {
+    # The hook honours these.
+    *("scaling", "sliding_window", "softcap"),
+    # These do not bear on what attention computes in inference.
+    *("dropout", "position_ids", "cache_position", "use_cache", "logits_to_keep", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+_FAR = 2**20 + 1
+"""The position at which masks are read: beyond any window, and no multiple of a chunk's size."""
+
+
+def check_config(config: PreTrainedConfig) -> None:
+    """Raise `NotPaged` for what a config gives away."""
+    if config.is_encoder_decoder:
+        raise NotPaged("it is an encoder-decoder")
+    text = config.get_text_config()
+    if others := set(getattr(text, "layer_types", None) or ()) - _PAGED_LAYERS:
+        raise NotPaged(f"it has {' and '.join(sorted(others))} layers")
+    if getattr(text, "alibi", False):
+        raise NotPaged("it has ALiBi")
+    if kind := length_dependent_rope(config):
+        raise NotPaged(f"its {kind} rotary frequencies follow the longest sequence in a step")
+
+
+def length_dependent_rope(config: PreTrainedConfig) -> str | None:
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    # There is one set of parameters, or one for each type of layer.
+    sets = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
+    kinds = [str(each.get("rope_type")) for each in sets]
+    return next((kind for kind in kinds if "dynamic" in kind or kind == "longrope"), None)
+
+
+def check_model(model: PreTrainedModel) -> None:
+    """Raise `NotPaged` unless plain causal attention is all that joins the model's tokens."""
+    try:
+        check_config(model.config)
+        _check_attention(model)
+    except NotPaged:
+        raise
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        raise NotPaged(f"a trial step raised {type(error).__name__}: {first_line}") from error
+
+
+def _check_attention(model: PreTrainedModel) -> None:
+    if any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules()):
+        raise NotPaged("it has convolutions across tokens")
+    if not model._can_set_attn_implementation():
+        raise NotPaged("its attention does not go through transformers' interface")
+    if "position_ids" not in inspect.signature(model.forward).parameters:
+        raise NotPaged("it takes no explicit positions")
+    stock, calls = model.config._attn_implementation, list[nn.Module]()
+    model.set_attn_implementation(_INSPECTOR)
+    try:
+        with torch.inference_mode():
+            tokens = torch.arange(2, device=model.device)[None]
+            model(input_ids=tokens, position_ids=tokens, use_cache=False, inspected=calls)
+    finally:
+        model.set_attn_implementation(stock)
+    if not calls:
+        raise NotPaged("its attention does not go through transformers' interface")
+
+
+@dataclass
+class _Mask:
+    """Stands for a mask, as the rule from which transformers would have built it."""
+
+    sees: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    """Of (batch, head, query position, key position)."""
+    verdicts: dict[int | None, bool] = field(default_factory=dict)
+
+    def is_causal(self, window: int | None, device: torch.device) -> bool:
+        if window not in self.verdicts:
+            keys = torch.arange(_FAR + 2, device=device)
+            zero, query = keys[:1], keys[_FAR : _FAR + 1]
+            expected = (keys <= query) & (keys > query - (window or len(keys)))
+            self.verdicts[window] = bool((self.sees(zero, zero, query, keys) == expected).all())
+        return self.verdicts[window]
+
+
+def _inspect(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, size]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    inspected: list[nn.Module] | None = None,
+    is_causal: bool | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    """Takes the hook's place, and looks at all that the hook would pass over."""
+    if inspected is None:
+        raise NotPaged("its layers drop the keywords that are meant for attention")
+    given = {name for name, setting in keywords.items() if setting is not None}
+    if unknown := given - _KNOWN_KEYWORDS:
+        raise NotPaged(f"its attention takes {', '.join(sorted(unknown))}")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise NotPaged("its attention is not causal")
+    if not isinstance(attention_mask, _Mask):
+        raise NotPaged("it makes its own attention masks")
+    if not attention_mask.is_causal(keywords.get("sliding_window"), query.device):
+        raise NotPaged("its mask has a window or a pattern that its attention is not told of")
+    inspected.append(module)
+    return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
+
+
+AttentionInterface.register(_INSPECTOR, _inspect)
+AttentionMaskInterface.register(_INSPECTOR, lambda mask_function, **_: _Mask(mask_function))
