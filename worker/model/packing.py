@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from worker.model.adapter_layers import AdaptedLayer
+
 _TYPICAL_ROWS = 64
 
 
@@ -31,6 +33,8 @@ def pack_weights(model: nn.Module, dtype: torch.dtype) -> None:
     if dtype is not torch.float32 and not native_bfloat16:
         return
     for parent in [module for module in model.modules() if list(module.children())]:
+        if isinstance(parent, AdaptedLayer) and parent.weight_updates:
+            continue  # Such an update is added to the weight in its stock layout.
         for name, child in list(parent.named_children()):
             # Exact types: a subclass may compute something else.
             if type(child) is nn.Linear:

@@ -1,0 +1,79 @@
+"""Finds an adapter's files, and refuses by name the kinds that are not served."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers.utils.hub import cached_file
+
+from worker.model.errors import LoadError
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_HONOURED = {
+    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "lora_bias"),
+    *("target_modules", "target_parameters", "exclude_modules", "ensure_weight_tying"),
+    *("layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+}
+_WITHOUT_EFFECT = {
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "runtime_config"),
+    *("inference_mode", "lora_dropout", "merge_weights"),
+    # These count only beside a setting that is refused, or that concerns training alone.
+    *("megatron_core", "qalora_group_size", "loftq_config", "eva_config", "corda_config"),
+}
+_CHOICES = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM", "SEQ_2_SEQ_LM"),
+    "bias": ("none",),
+    # The others, such as PiSSA, rewrite the base model's weights.
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),
+}
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    settings: dict[str, Any]
+    """The arguments of PEFT's `LoraConfig` that bear on results."""
+    weights: Path
+
+    def digest(self) -> str:
+        with self.weights.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        # Only the outer keys are sorted: of the patterns in `rank_pattern`, the first match wins.
+        digest.update(json.dumps(sorted(self.settings.items())).encode())
+        return digest.hexdigest()
+
+
+def find_adapter(source: str, download_dir: str | None) -> AdapterFiles:
+    """`source` is a folder or a name on the hub."""
+    try:
+        config = json.loads(_fetch(source, download_dir, _CONFIG).read_bytes())
+    except ValueError as error:
+        raise LoadError(f"{_CONFIG} is not JSON: {error}") from error
+    if not isinstance(config, dict) or not config.get("peft_type"):
+        raise LoadError(f"{_CONFIG} has no peft_type")
+    for name, value in sorted(config.items(), key=lambda item: item[0] != "peft_type"):
+        # Whatever PEFT adds is off by default, so an unknown setting matters only if it is on.
+        if value and name not in _HONOURED | _WITHOUT_EFFECT | {*_CHOICES}:
+            raise LoadError(f"{name} is not supported")
+        if value and name in _CHOICES and value not in _CHOICES[name]:
+            raise LoadError(f"{name}={json.dumps(value)} is not supported")
+    settings = {name: value for name, value in config.items() if name in _HONOURED}
+    return AdapterFiles(settings, _fetch(source, download_dir, *_WEIGHTS))
+
+
+def _fetch(source: str, download_dir: str | None, *names: str) -> Path:
+    """The first of these files that the source has."""
+    for name in names:
+        try:
+            found = cached_file(
+                source, name, cache_dir=download_dir, _raise_exceptions_for_missing_entries=False
+            )
+        except (OSError, ValueError) as error:
+            raise LoadError(f"{source} is not a folder, nor a hub name that can be read") from error
+        if found:
+            return Path(found)
+    raise LoadError(f"found no {' or '.join(names)} at {source}")
