@@ -187,7 +187,7 @@ def _worker_flags(
     if not model:
         refuse_worker_flags(context, "without --model", but=("model",))
         return None
-    parsed = {
+    parsed: dict[str, Any] = {
         "served_names": tuple(served_names or ()),
         "adapters": tuple(map(_parse_adapter, adapters or ())),
         "stage": _parse_stage(stage) if stage else None,

@@ -28,12 +28,11 @@ def prepare_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
     """The model is changed in place, even if this raises `NotPaged`.
 
     The ranks of a sharded model call this together, so each must make the same forward passes.
-    Their pools may differ in size.
+    Each gives its own share as `loaded.parameters`, and their pools may differ in size.
     """
     check_max_model_len(loaded, options)
     model = loaded.model
     device, dtype = model.device, model.dtype
-    # Counted now, since packing takes them out of the parameters.
     weights = loaded.parameters * dtype.itemsize
     try:
         runner = _checked_runner(loaded, options)
