@@ -140,6 +140,13 @@ def test_a_model_that_padding_misleads_batches_equal_lengths(tiny_llama):
     assert rows == [1, 1, 1, 1, 2, 2]
 
 
+def test_a_model_whose_rows_mix_is_not_batched(tiny_llama):
+    model = load(tiny_llama).model
+    model.model.norm.register_forward_hook(lambda _module, _inputs, out: out.cumsum(0))
+    expected = [stock_greedy(model, prompt, 2) for prompt in PROMPTS]
+    assert generate(engine_for(model), PROMPTS, max_tokens=2) == expected
+
+
 def test_a_finished_row_is_not_carried_past_the_last_position(tmp_path):
     model = load(save_tiny_model("gpt2", tmp_path, max_position_embeddings=48)).model
     engine = engine_for(model)
@@ -199,7 +206,7 @@ def test_each_request_gets_its_own_adapter(tmp_path):
 
 def test_flan_t5_matches_transformers(flan):
     assert flan.details()["path"] == "generate"
-    assert flan.details()["pads"]
+    assert flan.details()["batching"] == "padded"
     stock, tokenizer = (
         AutoModelForSeq2SeqLM.from_pretrained(FLAN),
         AutoTokenizer.from_pretrained(FLAN),

@@ -122,8 +122,8 @@ def test_every_file_comes_from_the_revision_in_the_download_dir(tiny_llama, tmp_
     (cached / "refs" / "v2").write_text(commit)
     backend = make_backend("tests/tiny", revision="v2", download_dir=str(tmp_path))
     assert backend.details()["fingerprint"] == f"{commit[:12]}-float32"
-    assert "cached files" in refusal("tests/tiny", download_dir=str(tmp_path))
-    assert "cached files" in refusal("tests/tiny", revision="v2")
+    assert "download cache" in refusal("tests/tiny", download_dir=str(tmp_path))
+    assert "download cache" in refusal("tests/tiny", revision="v2")
 
 
 def test_a_model_that_states_no_context_length_gets_one(tmp_path):

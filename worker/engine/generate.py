@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
-from worker.engine.generate_batch import Batch, ignores_padding, score_tokens
+from worker.engine.generate_batch import Batch, safe_batching, score_tokens
 from worker.engine.sequence import Sequence
 from worker.model.devices import is_out_of_memory
 
@@ -42,9 +42,9 @@ class GenerateEngine:
         self._use_adapter = use_adapter
         self._reason = reason
         self._limits = _LIMITS[model.device.type]
+        self._batching = safe_batching(model)
         self._most_rows = self._limits.rows
         self._good_steps = 0
-        self._pads = ignores_padding(model)
         self._unscored: list[list[Sequence]] = []
         """Choices that need scores for the tokens they came with, or that came finished."""
         self._waiting: dict[Sequence, None] = {}
@@ -61,7 +61,7 @@ class GenerateEngine:
         return max(0, self._limits.rows - len(self._waiting) - sum(map(len, self._unscored)))
 
     def details(self) -> dict[str, Any]:
-        return {"path": "generate", "path_reason": self._reason, "pads": self._pads}
+        return {"path": "generate", "path_reason": self._reason, "batching": self._batching}
 
     def add(self, choices: list[Sequence]) -> None:
         for sequence in choices:
@@ -183,10 +183,12 @@ class GenerateEngine:
         return taken
 
     def _seats(self, width: int) -> int:
+        if self._batching == "none":
+            return 1
         return max(1, min(self._most_rows, self._limits.tokens // width))
 
     def _kind(self, sequence: Sequence) -> Hashable:
         """What the sequences of a batch have in common."""
-        length = None if self._pads else len(sequence.tokens)
+        length = None if self._batching == "padded" else len(sequence.tokens)
         output = sequence.generated if self._model.config.is_encoder_decoder else None
         return sequence.urgent, sequence.adapter, length, output

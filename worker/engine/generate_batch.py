@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,8 +15,10 @@ from worker.engine.sequence import Sequence
 from worker.model.eligibility import length_dependent_rope
 from worker.model.probe import logit_error
 
+Batching = Literal["padded", "equal lengths", "none"]
+
 _SCORED_ROWS = 256
-_PADDING_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04}
 """Tight, since a false alarm costs only speed."""
 
 
@@ -89,22 +92,30 @@ def score_tokens(model: PreTrainedModel, sequence: Sequence) -> None:
 
 
 @torch.inference_mode()
-def ignores_padding(model: PreTrainedModel) -> bool:
-    """Whether a short prompt gets the same logits beside a long one as it does alone."""
+def safe_batching(model: PreTrainedModel) -> Batching:
+    """The freest batching under which a prompt gets the logits that it gets alone."""
     seeded = torch.Generator().manual_seed(0)
     size = model.config.get_text_config(decoder=True).vocab_size
     short, long, fed = (torch.randint(size, (n,), generator=seeded).tolist() for n in (3, 24, 2))
 
-    def first_row(prompts: list[list[int]]) -> Tensor:
+    def last_row(prompts: list[list[int]]) -> Tensor:
         outputs: list[list[int]] = [[] for _ in prompts]
         with closing(GenerateCall(model, prompts, outputs, len(fed) + 1)) as call:
             steps = [call.logits(), *(call.logits([token] * len(prompts)) for token in fed)]
-        return torch.stack([logits[0] for logits in steps])
+        return torch.stack([logits[-1] for logits in steps])
 
-    alone = first_row([short])  # A model that cannot generate at all fails here, at load.
-    if length_dependent_rope(model.config):  # It would show only in far longer prompts.
-        return False
-    return logit_error(first_row([short, long]), alone) <= _PADDING_TOLERANCE[model.dtype]
+    alone = last_row([short])  # A model that cannot generate at all fails here, at load.
+
+    def agrees_beside(other: list[int]) -> bool:
+        try:
+            return logit_error(last_row([other, short]), alone) <= _TOLERANCE[model.dtype]
+        except Exception:
+            return False
+
+    # Rotary frequencies that follow the length would show only in far longer prompts.
+    if not length_dependent_rope(model.config) and agrees_beside(long):
+        return "padded"
+    return "equal lengths" if agrees_beside(long[: len(short)]) else "none"
 
 
 def _halves(sequence: Sequence) -> tuple[list[int], list[int]]:

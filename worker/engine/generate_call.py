@@ -29,7 +29,7 @@ class GenerateCall:
         """`outputs` have been generated already. An encoder-decoder's are all of one length."""
         self._model: Any = model
         self._inputs = model_inputs(model, prompts, outputs)
-        self._settings = GenerationConfig(  # type: ignore[no-untyped-call]
+        self._settings = GenerationConfig(
             max_new_tokens=steps,
             do_sample=False,
             pad_token_id=_pad_token(model),

@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import (
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -92,7 +96,8 @@ def load_model(options: WorkerOptions, device: torch.device, **placement: Any) -
     if span:
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise LoadError("--stage splits only the decoder families that transformers ships")
-        loader = staged_class(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], span)
+        whole: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        loader = staged_class(whole, span)
     check_fits(config, options, device, dtype, span)
     tokenizer = _load_tokenizer(options)
     if device.type == "cuda" and options.world_size == 1 and is_accelerate_available():
@@ -173,6 +178,11 @@ def _explained(options: WorkerOptions, preface: str = "") -> Iterator[None]:
             reason = f"the hub has no --revision '{options.revision}' of it"
         elif isinstance(error.__cause__, RepositoryNotFoundError) and "gated" not in str(error):
             reason = "it is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        elif isinstance(error.__cause__, LocalEntryNotFoundError):
+            reason = (
+                "it is not a folder, is not in the download cache and could not be fetched from "
+                "the hub: check its name, --revision and the network"
+            )
         else:
             reason = preface + " ".join(str(error).strip().partition("\n\n")[0].split())[:400]
         raise LoadError(reason) from error
