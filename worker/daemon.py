@@ -16,6 +16,7 @@ from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest
 from coordinator.protocol.work import Assignment, Outcome, WorkerState
 from worker.backends.interface import Backend, Joining, PipelineBroken
 from worker.exchange import Exchange
+from worker.logs import start_logging
 from worker.options import WorkerOptions
 from worker.watchdog import Watchdog
 
@@ -29,6 +30,11 @@ Load = Callable[[WorkerOptions], Backend]
 
 
 def load_backend(options: WorkerOptions) -> Backend:
+    if options.upstream:
+        from worker.backends.upstream import UpstreamBackend
+
+        return UpstreamBackend(options)
+
     # Imported here, so that the worker is listed during the seconds that torch takes.
     from worker.backends.selection import load_local_backend
 
@@ -39,6 +45,7 @@ def run_worker(
     url: str, options: WorkerOptions, api_key: str | None = None, load: Load = load_backend
 ) -> int:
     """Work until `break`, SIGTERM or SIGINT, and give the exit code. Needs the main thread."""
+    start_logging(options.log_level)
     return _Daemon(url, options, api_key).run(load)
 
 
