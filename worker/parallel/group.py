@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from worker.model.loading import LoadedModel
 from worker.model.preparation import prepare_runner
@@ -29,7 +30,7 @@ def join_group(folder: Path, rank: int, ranks: int, device: torch.device, thread
         torch.cuda.set_device(device)
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=dist.FileStore(str(folder / "store"), ranks),
+        store=FileStore(str(folder / "store"), ranks),
         rank=rank,
         world_size=ranks,
         timeout=_TIMEOUT,
