@@ -50,6 +50,16 @@ def test_three_stages_outlive_a_frozen_a_killed_and_a_stopped_stage(processes, d
         layers = {worker.details["stage"]: worker.details["layers"] for worker in client.workers()}
         assert layers == {"1/3": [0, 1], "2/3": [2, 2], "3/3": [3, 3]}
 
+        def pools_in_use():
+            return sum(worker.details["kv_use"] > 0 for worker in client.workers())
+
+        request = {"model": deep_model, "prompt": "A", "max_tokens": 500, "ignore_eos": True}
+        long_jobs = [client.submit({**request, "n": 128, "temperature": 1}) for _ in range(4)]
+        last.wait_for(lambda: pools_in_use() == 3)
+        for job in long_jobs:
+            client.cancel_job(job.id)
+        last.wait_for(lambda: pools_in_use() == 0)
+
         body = {"model": deep_model, "n": 3, "max_tokens": 40, "temperature": 1, "seed": 0}
         bodies = [{**body, "prompt": "The river " * length} for length in (1, 20, 60)]
         alone = make_backend(deep_model)

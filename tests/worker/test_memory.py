@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from tests.tiny_models import CONTEXT_LENGTH, save_tiny_model
 from tests.worker.backends import complete, make_backend
 from tests.worker.engines import CPU
-from worker.engine import drawing, engine, sampler
+from worker.engine import drawing, sampler
 from worker.engine.sequence import Sampling, Sequence
 from worker.engine.startup import LIMITS
 from worker.model import memory, preparation
@@ -201,7 +201,7 @@ def test_the_room_left_for_sampling_holds_its_worst_case(monkeypatch):
     ]
     logits = torch.randn(len(sequences), 4000, generator=torch.Generator().manual_seed(0))
     with PeakBytes() as memory_use:
-        engine._extend(sequences, logits.clone())
+        sampler.extend(sequences, logits.clone())
     allowed = preparation.SAMPLING_BYTES
     assert allowed / 2 < memory_use.peak / logits.numel() <= allowed
 
@@ -261,5 +261,5 @@ def test_a_gpu_is_filled_to_its_share_and_the_largest_step_stays_within_it(tmp_p
     sampling = Sampling(max_tokens=9, temperature=1, top_p=0.5, top_logprobs=5)
     sequences = [Sequence([1], sampling, choice) for choice in range(LIMITS["cuda"].sequences)]
     with torch.inference_mode():
-        engine._extend(sequences, logits[: len(sequences)])
+        sampler.extend(sequences, logits[: len(sequences)])
     assert 0.7 * share < torch.cuda.max_memory_allocated(GPU) <= share

@@ -43,7 +43,9 @@ class LocalBackend:
             loaded.tokenizer, loaded.eos_tokens, loaded.vocabulary_size, context_length
         )
         adapters = [adapter.name for adapter in options.adapters]
-        self._model = ServedModel(vocabulary, loaded.fingerprints, adapters)
+        self._model = ServedModel(
+            vocabulary, loaded.fingerprints, adapters, loaded.model.config.is_encoder_decoder
+        )
         self._facts = describe_model(loaded, options) | {"context_length": context_length}
         self._by_lease: dict[Lease, Generation] = {}
         self._by_sequence: dict[Sequence, Generation] = {}

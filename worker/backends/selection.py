@@ -9,7 +9,6 @@ from worker.backends.interface import Backend
 from worker.backends.local import LocalBackend
 from worker.backends.stage import StageBackend, listen
 from worker.engine.generate import GenerateEngine
-from worker.engine.interface import Engine
 from worker.engine.startup import start_engine
 from worker.model.adapters import attach_adapters
 from worker.model.devices import choose_device
@@ -21,12 +20,6 @@ from worker.model.runner import StepRunner
 from worker.options import WorkerOptions
 
 _PAGED = "The model runs on the paged engine: its packed logits equal the stock forward's"
-
-
-class _EncoderDecoderBackend(LocalBackend):
-    def __init__(self, loaded: LoadedModel, engine: Engine, options: WorkerOptions) -> None:
-        super().__init__(loaded, engine, options)
-        self._model.encoder_decoder = True
 
 
 def load_local_backend(options: WorkerOptions) -> Backend:
@@ -88,5 +81,4 @@ def _generate_backend(loaded: LoadedModel, options: WorkerOptions, reason: str) 
     if options.kv_cache_bytes or options.gpu_memory_utilization:
         logger.warning("It has no KV pool for --kv-cache-size or --gpu-memory-utilization to size")
     engine = GenerateEngine(loaded.model, attach_adapters(loaded.model, options, None), reason)
-    backend = _EncoderDecoderBackend if loaded.model.config.is_encoder_decoder else LocalBackend
-    return backend(loaded, engine, options)
+    return LocalBackend(loaded, engine, options)

@@ -18,7 +18,7 @@ from worker.engine.startup import start_engine
 from worker.model.errors import LoadError
 from worker.model.loading import LoadedModel
 from worker.model.runner import StepRunner
-from worker.model.step import Step
+from worker.model.step import BLOCK_SIZE, Step
 from worker.options import WorkerOptions
 from worker.parallel.link import Listener, dial
 from worker.parallel.ring import ROLL_CALL, Ring, RingBroken
@@ -26,6 +26,8 @@ from worker.parallel.wire import decode_step, encode_step
 
 _LINK_SECONDS = 10.0
 _WATCH_SECONDS = 1.0
+_BLOCKS_IN_USE = b"blocks in use: "
+"""Starts a frame that tells the other stages what only the last one knows."""
 
 
 def listen(options: WorkerOptions) -> Listener:
@@ -50,6 +52,7 @@ class StageBackend:
         self._listener = listener
         self._ring: Ring | None = None
         self._local: LocalBackend | None = None
+        self._blocks_in_use = 0
         number, total = options.stage
         self._facts = describe_model(loaded, options) | {
             "path": "paged",
@@ -92,7 +95,9 @@ class StageBackend:
         return not has_news and (self._local is None or self._local.idle)
 
     def details(self) -> dict[str, Any]:
-        return (self._local.details() if self._local else {}) | self._facts
+        blocks = self._runner.blocks
+        pool = {"kv_tokens": blocks * BLOCK_SIZE, "kv_use": round(self._blocks_in_use / blocks, 3)}
+        return (self._local.details() if self._local else {}) | self._facts | pool
 
     def add(self, job: Assignment) -> None:
         if self._local is None:
@@ -102,15 +107,17 @@ class StageBackend:
     def abort(self, lease: Lease) -> None:
         if self._local:
             self._local.abort(lease)
+            self._tell_use(self._local)
 
     def events(self) -> list[Event]:
         assert self._ring
         try:
             self._ring.check()
             if self._local:
-                return self._local.events()
-            step, hidden = decode_step(self._ring.receive())
-            self._ring.send(encode_step(step, self._runner.run(step, hidden)))
+                events = self._local.events()
+                self._tell_use(self._local)
+                return events
+            self._pass_on(self._ring, self._ring.receive())
         except RingBroken as broken:
             checkpoints = self.checkpoints()
             self._leave(broken.orderly)
@@ -128,6 +135,22 @@ class StageBackend:
     @property
     def _is_last(self) -> bool:
         return self._offer.number == self._offer.total
+
+    def _pass_on(self, ring: Ring, frame: bytes) -> None:
+        if not frame.startswith(_BLOCKS_IN_USE):
+            step, hidden = decode_step(frame)
+            ring.send(encode_step(step, self._runner.run(step, hidden)))
+            return
+        self._blocks_in_use = int(frame.removeprefix(_BLOCKS_IN_USE))
+        if self._offer.number + 1 < self._offer.total:
+            ring.send(frame)
+
+    def _tell_use(self, local: LocalBackend) -> None:
+        details = local.details()
+        blocks = round(details["kv_use"] * details["kv_tokens"] / BLOCK_SIZE)
+        if self._ring and blocks != self._blocks_in_use:
+            self._blocks_in_use = blocks
+            self._ring.send(b"%b%d" % (_BLOCKS_IN_USE, blocks))
 
     def _link(self, pipeline: Pipeline, wake: Callable[[], None]) -> Ring:
         def secret(listener: StageOffer) -> bytes:
@@ -170,6 +193,7 @@ class StageBackend:
         if self._ring:
             self._ring.close(orderly)
         self._ring = self._local = None
+        self._blocks_in_use = 0
         self._offer.round += 1
 
 

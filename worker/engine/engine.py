@@ -10,10 +10,11 @@ from torch import Tensor
 
 from worker.engine.block_pool import BlockPool
 from worker.engine.plan import Plan
-from worker.engine.sampler import sample
+from worker.engine.sampler import extend
 from worker.engine.scheduler import Limits, Scheduler
 from worker.engine.scoring import fill_scores
 from worker.engine.sequence import Sequence
+from worker.model.devices import is_out_of_memory
 from worker.model.runner import StepRunner
 from worker.model.step import BLOCK_SIZE, Step
 
@@ -78,7 +79,7 @@ class PagedEngine:
         try:
             advanced = self._run(plan, step)
         except (RuntimeError, MemoryError) as error:
-            if not (self._runner.recovers and _is_out_of_memory(error)):
+            if not (self._runner.recovers and is_out_of_memory(error)):
                 raise
             advanced = self._shrink(plan)
         else:
@@ -103,7 +104,7 @@ class PagedEngine:
                 if not sequence.finish_reason:
                     rows[sequence] = row
         if rows:
-            _extend(list(rows), _select(logits, list(rows.values())))
+            extend(list(rows), _select(logits, list(rows.values())))
         return advanced
 
     def _shrink(self, plan: Plan) -> list[Sequence]:
@@ -121,26 +122,6 @@ class PagedEngine:
     def _resize(self, step_tokens: int) -> None:
         step_tokens = min(step_tokens, self._full_limits.step_tokens)
         self.scheduler.limits = replace(self._full_limits, step_tokens=step_tokens)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # torch's CPU allocator raises a plain RuntimeError.
-    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or "can't allocate memory" in str(error)
-
-
-def _extend(sequences: list[Sequence], logits: Tensor) -> None:
-    """All that needs memory comes first, so that running out of it changes no sequence."""
-    scored = [row for row, each in enumerate(sequences) if each.sampling.top_logprobs is not None]
-    unchanged = logits[scored]  # A copy, since sampling overwrites the logits.
-    tokens = sample(logits, sequences)
-    scores = [sequences[row].new_score(tokens[row]) for row in scored]
-    if scores:
-        fill_scores(unchanged, scores)
-    for row, score in zip(scored, scores, strict=True):
-        sequences[row].scores.append(score)
-    for sequence, token in zip(sequences, tokens, strict=True):
-        sequence.append(token)
 
 
 def _select(logits: Tensor, rows: list[int]) -> Tensor:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from worker.engine.engine import _extend as extend
 from worker.engine.generate_call import GenerateCall, decoder_start, model_inputs
+from worker.engine.sampler import extend
 from worker.engine.scoring import fill_scores
 from worker.engine.sequence import Sequence
 from worker.model.eligibility import length_dependent_rope

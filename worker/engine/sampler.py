@@ -5,10 +5,28 @@ from torch import Tensor
 
 from worker.engine.adjustments import adjust
 from worker.engine.drawing import draw, draw_from_nucleus, noise_key
+from worker.engine.scoring import fill_scores
 from worker.engine.sequence import Sequence
 
 _COLDEST = 1e-6
 """Below this temperature a draw is greedy to within float32's rounding."""
+
+
+def extend(sequences: list[Sequence], logits: Tensor) -> None:
+    """Give each sequence its next token, and that token's score if it wants one.
+
+    All that needs memory comes first, so that running out of it changes no sequence.
+    """
+    scored = [row for row, each in enumerate(sequences) if each.sampling.top_logprobs is not None]
+    unchanged = logits[scored]  # A copy, since sampling overwrites the logits.
+    tokens = sample(logits, sequences)
+    scores = [sequences[row].new_score(tokens[row]) for row in scored]
+    if scores:
+        fill_scores(unchanged, scores)
+    for row, score in zip(scored, scores, strict=True):
+        sequences[row].scores.append(score)
+    for sequence, token in zip(sequences, tokens, strict=True):
+        sequence.append(token)
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:

@@ -8,12 +8,13 @@ import torch
 from worker.engine.drawing import draw
 from worker.engine.engine import PagedEngine
 from worker.engine.scheduler import Limits
+from worker.model.preparation import GPU_LOGIT_ROWS, GPU_SEQUENCES, GPU_STEP_TOKENS
 from worker.model.runner import StepRunner
 from worker.model.step import Step
 
 LIMITS = {
     "cpu": Limits(step_tokens=512, sequences=64),
-    "cuda": Limits(step_tokens=4096, sequences=256, logit_rows=1024),
+    "cuda": Limits(step_tokens=GPU_STEP_TOKENS, sequences=GPU_SEQUENCES, logit_rows=GPU_LOGIT_ROWS),
 }
 
 

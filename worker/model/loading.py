@@ -98,7 +98,8 @@ def load_model(options: WorkerOptions, device: torch.device, **placement: Any) -
             raise LoadError("--stage splits only the decoder families that transformers ships")
         whole: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         loader = staged_class(whole, span)
-    check_fits(config, options, device, dtype, span)
+    if options.world_size == 1:  # Ranks have checked their shares, for their own devices.
+        check_fits(config, options, device, dtype, span)
     tokenizer = _load_tokenizer(options)
     if device.type == "cuda" and options.world_size == 1 and is_accelerate_available():
         placement = {"device_map": device, **placement}  # No whole copy in the host's memory.

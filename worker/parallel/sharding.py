@@ -11,8 +11,11 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.distributed.configuration_utils import DistributedConfig
 from transformers.distributed.parallel_utils import replace_layer_number_by_wildcard
 
+from worker.model.devices import choose_dtype
 from worker.model.errors import LoadError
 from worker.model.loading import LoadedModel, load_config, load_model
+from worker.model.memory import check_fits
+from worker.model.stage import span_of
 from worker.options import WorkerOptions
 from worker.parallel.layers import (
     ColumnLinear,
@@ -52,6 +55,8 @@ def check_splittable(config: PreTrainedConfig, ranks: int) -> None:
 def load_share(options: WorkerOptions, device: torch.device) -> LoadedModel:
     """All ranks call this together. The result's `parameters` counts those of them all."""
     config, ranks = load_config(options), options.world_size
+    span = span_of(config, options) if options.stage else None
+    check_fits(config, options, device, choose_dtype(options.dtype, device), span)
     if config.model_type in _BY_PARALLELFORMERS:
         from worker.parallel.slicing import load_sliced  # It imports an optional package.
 

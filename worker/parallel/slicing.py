@@ -17,8 +17,6 @@ from transformers.pytorch_utils import Conv1D
 from worker.model.adapters import adapter_fingerprints
 from worker.model.devices import choose_dtype
 from worker.model.loading import LoadedModel, load_config, load_model
-from worker.model.memory import check_fits
-from worker.model.stage import span_of
 from worker.options import WorkerOptions
 from worker.parallel.layers import (
     ColumnLinear,
@@ -45,7 +43,6 @@ def load_sliced(options: WorkerOptions, device: torch.device) -> LoadedModel:
     """
     dtype = choose_dtype(options.dtype, device)
     config = load_config(options)
-    check_fits(config, options, device, dtype, span_of(config, options) if options.stage else None)
     saved = _name(config.dtype or torch.float32)
     as_saved = replace(options, dtype=saved, kv_cache_bytes=None, gpu_memory_utilization=None)
     for turn in range(dist.get_world_size()):

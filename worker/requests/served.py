@@ -9,16 +9,19 @@ from worker.requests.vocabulary import Vocabulary
 
 
 class ServedModel:
-    encoder_decoder = False
-    """If so, the prompt goes to an encoder, and the output is a text of its own."""
-
     def __init__(
-        self, vocabulary: Vocabulary, fingerprints: Sequence[str], adapters: Sequence[str] = ()
+        self,
+        vocabulary: Vocabulary,
+        fingerprints: Sequence[str],
+        adapters: Sequence[str] = (),
+        encoder_decoder: bool = False,
     ) -> None:
         """`fingerprints` has the base model's, then one for each of the `adapters`."""
         self.vocabulary = vocabulary
         self.fingerprints = fingerprints
         self.adapter_numbers = {name: number for number, name in enumerate(adapters, 1)}
+        self.encoder_decoder = encoder_decoder
+        """If so, the prompt goes to an encoder, and the output is a text of its own."""
         self.chat = ChatTemplate(vocabulary)
         self.infill = Infill(vocabulary)
         self.grammars = Grammars(vocabulary)

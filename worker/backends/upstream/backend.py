@@ -34,22 +34,14 @@ _TURN_SECONDS = 0.02
 """The longest that `events` keeps a new job or an abort waiting."""
 _JOIN_SECONDS = 0.5
 _MAX_RESTING = 64
-_LOCAL_OPTIONS = {
-    "adapters": "--adapter",
-    "stage": "--stage",
-    "world_size": "--world-size",
-    "revision": "--revision",
-    "max_model_len": "--max-model-len",
-}
 
 
 class UpstreamBackend:
     capabilities = frozenset(Capability) - {Capability.INFILL}
 
     def __init__(self, options: WorkerOptions) -> None:
-        for name, flag in _LOCAL_OPTIONS.items():
-            if getattr(options, name) != getattr(WorkerOptions, name):
-                raise InferqError(f"{flag} does not go with --upstream: set it on that server.")
+        if conflict := options.conflict():
+            raise InferqError(conflict)
         self._model = options.model
         self._server = Server(options.upstream or "", options.model)
         self._loop = asyncio.new_event_loop()
