@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 
 import huggingface_hub
@@ -134,6 +135,20 @@ def test_adapters_side_by_side_equal_peft(tmp_path, family):
     adapters = save_adapters(base, tmp_path, *settings)
     options = options_for(base, *adapters)
     assert_equals_peft(prepare_runner(load_model(options, CPU), options), base, adapters)
+
+
+def test_an_adapter_from_before_experts_were_stacked_equals_peft(tmp_path):
+    base = save_tiny_model("mixtral", tmp_path / "base", num_local_experts=3)
+    shapes = {"w1": (96, 64), "w2": (64, 96), "w3": (96, 64)}
+    peft.LoraConfig(r=4, target_modules=list(shapes)).save_pretrained(tmp_path)
+    weights = {}
+    for layer, expert, name in product(range(2), range(3), shapes):
+        path = f"base_model.model.model.layers.{layer}.block_sparse_moe.experts.{expert}.{name}"
+        weights[f"{path}.lora_A.weight"] = torch.randn(4, shapes[name][1]) * 0.1
+        weights[f"{path}.lora_B.weight"] = torch.randn(shapes[name][0], 4) * 0.1
+    save_file(weights, tmp_path / WEIGHTS)
+    options = options_for(base, Adapter("old", str(tmp_path)))
+    assert_equals_peft(prepare_runner(load_model(options, CPU), options), base, options.adapters)
 
 
 def test_each_stage_keeps_its_own_part_of_an_adapter(tmp_path):
@@ -306,6 +321,10 @@ def test_a_bin_file_gives_weights_and_runs_nothing(tiny_llama, pair, adapter, tm
     Path(adapter.path, WEIGHTS).unlink()
     assert answer_of(attach(tiny_llama, adapter)) == answer_of(attach(tiny_llama, pair[0]))
 
+    torch.save([torch.ones(2)], pickled)
+    with pytest.raises(LoadError, match="weights by name"):
+        attach(tiny_llama, adapter)
+
     class Call:
         def __reduce__(self):
             return Path.touch, (tmp_path / "ran",)
@@ -350,7 +369,10 @@ def test_other_methods_are_refused_by_name(tiny_llama, adapter, kind):
     ("settings", "weights", "message"),
     [
         ({"r": 5}, {}, "size mismatch for .*q_proj"),
-        ({"r": "four"}, {}, "does not fit"),
+        ({"r": "4"}, {}, "does not fit"),
+        ({"r": 4.0}, {}, "does not fit"),
+        ({"lora_alpha": "8"}, {}, "does not fit"),
+        ({"lora_alpha": float("inf")}, {}, "alpha .* finite"),
         ({"target_modules": ["c_attn"]}, {}, "c_attn.* not found"),
         ({"target_modules": ["q_proj"]}, {}, "no place for 24 weights"),
         ({}, {f"{Q}.lora_A.weight": None}, "lacks 1 weights, such as .*0.self_attn.q_proj"),

@@ -4,6 +4,7 @@ So targets, ranks, scales and the names in older files are PEFT's own, while the
 may be packed or a mere part, is never in its hands.
 """
 
+import math
 import warnings
 from copy import deepcopy
 from dataclasses import dataclass
@@ -77,6 +78,8 @@ def _read_tensors(files: AdapterFiles, renames: dict[str, str] | None) -> dict[s
         saved: dict[str, Tensor] = load_peft_weights(str(files.weights.parent), "cpu", renames)
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise LoadError(f"{files.weights.name} is damaged, or holds more than weights") from error
+    if not isinstance(saved, dict):
+        raise LoadError(f"{files.weights.name} does not hold weights by name")
     for key, weight in saved.items():
         # A NaN would outlive its request in the KV pool.
         if not (isinstance(weight, Tensor) and weight.isfinite().all()):
@@ -91,6 +94,8 @@ def _plain(key: str) -> str:
 
 def _update(path: str, layer: Any) -> OutputUpdate | WeightUpdate:
     scale, base = layer.scaling[_NAME], layer.get_base_layer()
+    if not math.isfinite(scale):
+        raise LoadError(f"the alpha of {_plain(path)} is not a finite number")
     if type(layer) is Linear:
         down, up = layer.lora_A[_NAME], layer.lora_B[_NAME]
         bias = None if up.bias is None else up.bias * scale
