@@ -1,6 +1,7 @@
 """RQ on jobs that do nothing, set up as favourably as its options allow."""
 
 import multiprocessing
+import time
 
 from redis import Redis
 from rq import Queue, SimpleWorker
@@ -20,7 +21,11 @@ def time_rq(redis_url: str, jobs: int, workers: int) -> float:
     processes = [spawn.Process(target=_work, args=(redis_url,)) for _ in range(workers)]
     for process in processes:
         process.start()
+    # Not waited for: a worker that has run out of jobs may take a minute to leave.
+    while queue.finished_job_registry.count < jobs and any(p.is_alive() for p in processes):
+        time.sleep(0.2)
     for process in processes:
+        process.kill()
         process.join()
 
     if (finished := queue.finished_job_registry.count) != jobs:

@@ -10,7 +10,7 @@ from worker.backends.local import LocalBackend
 from worker.backends.stage import StageBackend, listen
 from worker.engine.generate import GenerateEngine
 from worker.engine.startup import start_engine
-from worker.model.adapters import attach_adapters
+from worker.model.adapters import attach_adapters, check_adapters
 from worker.model.devices import choose_device
 from worker.model.eligibility import check_config, check_model
 from worker.model.errors import LoadError, NotPaged
@@ -25,6 +25,7 @@ _PAGED = "The model runs on the paged engine: its packed logits equal the stock 
 def load_local_backend(options: WorkerOptions) -> Backend:
     if options.threads:
         torch.set_num_threads(options.threads)
+    check_adapters(options)  # Before the base model, which may take minutes.
     if options.stage or options.world_size > 1:
         return _load_split(options)
     device = choose_device(options)

@@ -1,5 +1,7 @@
 """Puts a CPU model's weights into oneDNN's layout once, instead of at every multiplication."""
 
+import ctypes
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -41,3 +43,6 @@ def pack_weights(model: nn.Module, dtype: torch.dtype) -> None:
                 setattr(parent, name, PackedLinear(child.weight.detach(), child.bias))
             elif type(child) is Conv1D:
                 setattr(parent, name, PackedLinear(child.weight.detach().T, child.bias))
+    # glibc would keep the old weights' memory, which is nearly a second copy of a small model.
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
