@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.workloads import Body, output_tokens, write_batch
 from coordinator.client import Client
-from inferq.batches import POLL_SECONDS
+from inferq.batches import POLL_SECONDS, pause_after
 from inferq.venues import private_venue
 from worker.options import WorkerOptions
 
@@ -42,7 +42,7 @@ def time_batch(
     start = time.perf_counter()
     batch = client.create_batch(client.upload(file).id)
     while not batch.ended:
-        time.sleep(POLL_SECONDS)
+        pause_after(time.perf_counter() - start)
         check()
         batch = client.batch(batch.id)
     results = list(client.results(batch.id))

@@ -12,8 +12,14 @@ from coordinator.protocol.requests import URLS
 from inferq.inputs import Line
 
 POLL_SECONDS = 0.1
+_LONGEST_POLL_SECONDS = 0.5
 COMPLETION_WINDOW = "8760h"
 """A year, as a run that is resumed next week must not have expired."""
+
+
+def pause_after(seconds_waited: float) -> None:
+    """Ask less often as a wait goes on: each question takes CPU time from a worker nearby."""
+    time.sleep(min(max(POLL_SECONDS, seconds_waited / 10), _LONGEST_POLL_SECONDS))
 
 
 def create_batch(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from coordinator.protocol.errors import InferqError, Unavailable, Unreachable
 from coordinator.protocol.records import RUN_FIELD, Batch
-from inferq.batches import POLL_SECONDS, create_batch, raise_if_refused
+from inferq.batches import create_batch, pause_after, raise_if_refused
 from inferq.ledger import Ledger
 from inferq.progress import ProgressDisplay
 from inferq.terminal import say
@@ -102,7 +102,7 @@ def _follow(venue: Venue, batch: Batch, ledger: Ledger) -> tuple[Batch, float]:
     last_answer = time.monotonic()
     with ProgressDisplay() as display:
         while not batch.ended:
-            time.sleep(POLL_SECONDS)
+            pause_after(seconds)
             try:
                 batch = venue.client.batch(batch.id)
                 obstacle = None if batch.ended else venue.obstacle(ledger.models)

@@ -29,8 +29,6 @@ class PagedEngine:
         """`feed` starts a step on its way, ahead of the `run` that gives its logits."""
         self._runner = runner
         self._feed = feed
-        # One more than the stages, so that a stage that is early finds a step waiting.
-        self._most_in_flight = limits.stages + 1 if feed else 1
         self._in_flight: deque[tuple[Plan, Step]] = deque()
         self._full_limits = limits
         self._good_steps = 0
@@ -69,7 +67,10 @@ class PagedEngine:
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
         """Run one forward pass, and give the sequences that gained a token or ended."""
-        while len(self._in_flight) < self._most_in_flight and (plan := self.scheduler.schedule()):
+        # One a stage and no more: the decoding sequences would spread over any further steps,
+        # and each step costs a reading of the weights.
+        stages = self._full_limits.stages
+        while len(self._in_flight) < stages and (plan := self.scheduler.schedule()):
             self._in_flight.append((plan, step := plan.close()))
             if self._feed:
                 self._feed(step)
