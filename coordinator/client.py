@@ -21,6 +21,7 @@ from pydantic import BaseModel, ValidationError
 from coordinator.protocol.errors import (
     ErrorDetail,
     InferqError,
+    TooLarge,
     Unavailable,
     Unreachable,
     error_from_reply,
@@ -90,6 +91,9 @@ class _Connection:
         try:
             detail = _Refusal.model_validate_json(response.read()).error
         except ValidationError:
+            if response.status_code == TooLarge.status:  # No repeat would get through.
+                message = f"A proxy at {self.url} refused the request as too large (HTTP 413)."
+                return TooLarge(message, code="request_too_large")
             return self._stranger(response)
         return error_from_reply(response.status_code, detail)
 
@@ -180,6 +184,7 @@ class Client(_Connection):
         endpoint: str = COMPLETIONS_URL,
         metadata: Mapping[str, str] | None = None,
         completion_window: str = "24h",
+        priority: int = 0,
         *,
         idempotency_key: str | None = None,
     ) -> Batch:
@@ -188,6 +193,7 @@ class Client(_Connection):
             "endpoint": endpoint,
             "metadata": None if metadata is None else dict(metadata),
             "completion_window": completion_window,
+            "priority": priority,
         }
         return self._create(Batch, "/v1/batches", idempotency_key, content=json.dumps(order))
 
