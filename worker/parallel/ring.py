@@ -33,6 +33,8 @@ class Ring:
         self._wake = wake
         self._arrived: SimpleQueue[bytes | RingBroken] = SimpleQueue()
         self._broken: RingBroken | None = None
+        self._sending = threading.Lock()
+        self._said_goodbye = False
         # Always reading, so that no stage's `send` waits for another's step. The steps in
         # flight bound what can pile up.
         threading.Thread(target=self._read, name="ring", daemon=True).start()
@@ -48,7 +50,7 @@ class Ring:
     def send(self, frame: bytes) -> None:
         """A failure is left for `receive` to raise: a goodbye may be on its way round."""
         try:
-            self._after.send(frame)
+            self._send(frame)
         except OSError as error:
             broken = RingBroken(f"The link to the next stage failed: {error}")
             timer = threading.Timer(5, self.fail, [broken])
@@ -78,9 +80,15 @@ class Ring:
         self.ended.set()
         if orderly:
             with suppress(OSError):
-                self._after.send(_GOODBYE)
+                self._send(_GOODBYE)
         self._after.close()
         self._before.close()
+
+    def _send(self, frame: bytes) -> None:
+        with self._sending:
+            if not self._said_goodbye:  # The next stage reads nothing after it.
+                self._said_goodbye = frame == _GOODBYE
+                self._after.send(frame)
 
     def _read(self) -> None:
         try:
@@ -88,5 +96,7 @@ class Ring:
                 self._arrived.put(frame)
                 self._wake()
             self.fail(RingBroken("A stage has left the pipeline.", orderly=True))
+            # A step may keep the main thread for longer than the other stages wait for a goodbye.
+            self._send(_GOODBYE)
         except OSError as error:
             self.fail(RingBroken(f"A stage of the pipeline was lost: {error}"))
