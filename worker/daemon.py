@@ -117,7 +117,7 @@ class _Daemon:
             if missing != last:
                 logger.info("Waiting for {}", last := missing)
             details = self._whereabouts | backend.details() | {"waiting_for": missing}
-            self._exchange.update(0, details=details)
+            self._exchange.update(None, details=details)
             time.sleep(_JOIN_SECONDS)
         return not self._leaving
 
@@ -133,7 +133,7 @@ class _Daemon:
         logger.info("{} is ready: {}", self._id, backend.details())
         details, capabilities = self._whereabouts | backend.details(), sorted(backend.capabilities)
         self._exchange.update(
-            0, status="ready", capabilities=capabilities, details=details, error=None
+            None, status="ready", capabilities=capabilities, details=details, error=None
         )
         exchange, saved_at = self._exchange, time.monotonic()
         while not self._leaving:

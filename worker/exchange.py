@@ -27,10 +27,14 @@ from coordinator.protocol.work import (
     Progress,
     Report,
     WorkerState,
+    count_sequences,
 )
 from worker.backends.interface import Event
 
-_HEARTBEAT_SECONDS = 1.0
+URGENT_ROOM = 8
+"""Sequences of waiting calls that a full worker still takes, since they go ahead of the rest."""
+_HEARTBEAT_SECONDS = 0.5
+"""Also the longest that a full worker leaves a waiting call in the queue."""
 _RETRY_SECONDS = (0.05, 2.0)
 _EVENTS_A_REPORT = 256
 
@@ -52,10 +56,15 @@ class Exchange:
         self._on_break = on_break
         self._changed = threading.Condition()
         self._state = state
-        self._room = 0
+        self._room: int | None = None
+        self._unread = 0
+        """Sequences that have arrived, and that `_room` may not know of."""
         self._held: set[Lease] = set()
+        self._urgent: dict[Lease, int] = {}
+        """The sequences of each held job that is urgent."""
         self._unsent: list[Event] = []
         self._unsaved: dict[Lease, Checkpoint] = {}
+        self._too_large_to_save: set[Lease] = set()
         self._closed = False
         self._in_touch = True
 
@@ -63,10 +72,15 @@ class Exchange:
         for loop in (self._poll_forever, self._report_forever):
             threading.Thread(target=self._run, args=[loop], name=loop.__name__, daemon=True).start()
 
-    def update(self, room: int, **state: Any) -> None:
-        """Say how many jobs the backend has room for, and change fields of the worker's state."""
+    def update(self, room: int | None, **state: Any) -> None:
+        """Give the back end's `room`, and change fields of the worker's state.
+
+        The room must count every job that has been taken from `inbox`.
+        """
         with self._changed:
             self._room = room
+            if self.inbox.empty():
+                self._unread = 0
             self._state = self._state.model_copy(update=state)
             if self._want():
                 self._changed.notify_all()
@@ -87,8 +101,10 @@ class Exchange:
         """Deliver what is finished, hand back the rest, and be `loading` again."""
         self._flush(patience)
         with self._changed:
-            self.update(0, status="loading", error=error, epoch=self._state.epoch + 1)
+            self.update(None, status="loading", error=error, epoch=self._state.epoch + 1)
             self._held.clear()
+            self._urgent.clear()
+            self._too_large_to_save.clear()
             while not self.inbox.empty():
                 self.inbox.get()
         # The long poll in flight would delay the news. If this fails, the next poll has it too.
@@ -100,7 +116,7 @@ class Exchange:
     ) -> None:
         """Deliver what is finished and hand back the rest, trying for `patience` seconds."""
         deadline = time.monotonic() + patience
-        self.update(0, status="draining")
+        self.update(None, status="draining")
         self._flush(patience)
         with self._changed:
             self._closed = True
@@ -117,12 +133,16 @@ class Exchange:
                 time.sleep(0.2)
 
     def _flush(self, patience: float) -> None:
-        self.update(0)
+        self.update(None)
         with self._changed:
             self._changed.wait_for(lambda: not (self._unsent or self._unsaved), patience)
 
     def _want(self) -> int:
-        return max(0, min(self._room - self.inbox.qsize(), MAX_HELD_JOBS - len(self._held)))
+        most = MAX_HELD_JOBS - URGENT_ROOM - len(self._held)
+        return max(0, min((self._room or 0) - self._unread, most))
+
+    def _reserved(self) -> int:
+        return 0 if self._room is None else max(0, URGENT_ROOM - sum(self._urgent.values()))
 
     def _run(self, loop: Callable[[], None]) -> None:
         try:
@@ -148,9 +168,10 @@ class Exchange:
 
     def _poll(self) -> Instruction:
         with self._changed:
-            want = self._want()
+            want, reserved = self._want(), self._reserved()
+            state = self._state.model_copy(update={"reserved": reserved})
             wait = MAX_POLL_SECONDS if want else 0
-            poll = Poll(state=self._state, held=list(self._held), want=want, wait=wait)
+            poll = Poll(state=state, held=list(self._held), want=want + reserved, wait=wait)
         instruction = self._client.poll(poll)
         with self._changed:
             # What was leased to an earlier epoch has been returned with it.
@@ -158,9 +179,16 @@ class Exchange:
                 self._drop(instruction.dropped)
                 for job in instruction.jobs:
                     if job.lease not in self._held:
-                        self._held.add(job.lease)
-                        self.inbox.put(job)
+                        self._take(job)
         return instruction
+
+    def _take(self, job: Assignment) -> None:
+        sequences = count_sequences(job.body)
+        self._held.add(job.lease)
+        self._unread += sequences
+        if job.urgent:
+            self._urgent[job.lease] = sequences
+        self.inbox.put(job)
 
     def _report_forever(self) -> None:
         while self._persist(self._report):
@@ -173,9 +201,8 @@ class Exchange:
             checkpoints = list(self._unsaved.values())
         if events:
             self._send(events)
-        if checkpoints:
-            with suppress(TooLarge):  # Without them, work is only repeated.
-                self._client.report(Report(checkpoints=checkpoints))
+        if fitting := [each for each in checkpoints if each.lease not in self._too_large_to_save]:
+            self._send_checkpoints(fitting)
         with self._changed:
             del self._unsent[: len(events)]
             for checkpoint in checkpoints:
@@ -203,9 +230,23 @@ class Exchange:
         with self._changed:
             self._drop(receipt.dropped + [outcome.lease for outcome in outcomes])
 
+    def _send_checkpoints(self, checkpoints: list[Checkpoint]) -> None:
+        try:
+            self._client.report(Report(checkpoints=checkpoints))
+        except TooLarge:
+            if len(checkpoints) > 1:
+                self._send_checkpoints(checkpoints[: len(checkpoints) // 2])
+                self._send_checkpoints(checkpoints[len(checkpoints) // 2 :])
+                return
+            # Its later ones would be larger still. Without them, work is only repeated.
+            with self._changed:
+                self._too_large_to_save |= self._held & {checkpoints[0].lease}
+
     def _drop(self, leases: list[Lease]) -> None:
         for lease in self._held.intersection(leases):
             self._held.remove(lease)
+            self._urgent.pop(lease, None)
+            self._too_large_to_save.discard(lease)
             self.inbox.put(lease)
 
     def _persist(self, call: Callable[[], Reply]) -> Reply | None:

@@ -27,6 +27,15 @@ class Lease(NamedTuple):
     attempt: int
 
 
+def count_sequences(body: dict[str, Any]) -> int:
+    """How much of a worker's room a request takes: one for each candidate of each prompt."""
+    prompt = body.get("prompt")
+    has_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    counts = (body.get("n"), body.get("best_of"), 1)
+    candidates = max(int(count) for count in counts if isinstance(count, int | float))
+    return candidates * (len(body["prompt"]) if has_several else 1)
+
+
 class WorkerState(BaseModel):
     """Sent with every poll, so that there is no registration to lose.
 
@@ -40,6 +49,8 @@ class WorkerState(BaseModel):
     epoch: int = Field(default=0, ge=0, lt=2**31)
     """Raised by a worker that is `loading` again, which returns every lease: as a crash if there
     is an `error`. Otherwise a status only moves forward."""
+    reserved: int = Field(default=0, ge=0, le=MAX_HELD_JOBS)
+    """How much of this poll's `want` only urgent jobs may take."""
     error: str | None = None
     details: dict[str, Any] = {}
     """For people to read: host, device, dtype, KV use."""
@@ -49,7 +60,7 @@ class Poll(BaseModel):
     state: WorkerState
     held: list[Lease] = Field(default=[], max_length=MAX_HELD_JOBS)
     want: int = Field(default=0, ge=0, le=MAX_HELD_JOBS)
-    """How many more jobs the worker has room for."""
+    """How many more sequences the worker has room for. The last job given may go past that."""
     wait: float = Field(default=0, ge=0, le=MAX_POLL_SECONDS)
     """How long the reply may wait for news. The coordinator cuts it to a third of a lease."""
 

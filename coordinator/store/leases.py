@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import orjson
 from sqlalchemy import func, select, update
 
-from coordinator.protocol.work import Assignment, Lease
+from coordinator.protocol.work import Assignment, Lease, count_sequences
 from coordinator.store.bulk import among
 from coordinator.store.checkpoints import load_checkpoints
 from coordinator.store.database import Transaction
@@ -42,7 +42,7 @@ class Claimant:
 def claim(
     tx: Transaction, claimant: Claimant, want: int, *, lease_ends_at: float | None = None
 ) -> list[str]:
-    """Lease up to `want` jobs, and return their ids in order.
+    """Lease jobs until they have `want` sequences, and return their ids in order.
 
     A queue's turn lasts for a whole claim, which keeps lines with a common prefix together. When
     the turn comes to a job that must run alone, a busy worker gets no more until it is empty.
@@ -51,21 +51,28 @@ def claim(
     claimed: list[str] = []
     budget = MAX_CLAIM_BYTES
     empties_for = None
+    reserved = _reserved_for_urgent(tx, claimant.worker_id)
     for queue in turns:
+        room = want if queue.urgent else want - reserved
+        if room <= 0:  # Urgent queues come first, so no later one has any either.
+            empties_for = None if claimed else claimant.empties_for
+            break
         if queue.alone and (claimed or not claimant.is_empty):
             if queue.id == claimant.empties_for or _needs_a_worker(tx, queue):
                 empties_for = queue.id
                 break
             continue
-        limit = 1 if queue.alone else want - len(claimed)
+        limit = 1 if queue.alone else room
         head = head_of(queue.id, select(jobs.c.id, jobs.c.size), limit)
         rows = within_budget(tx.connection.execute(head).all(), budget)
         if not rows:
             continue  # other claims are taking the last of them
+        rows, sequences = _within_room(tx, rows, room)
+        want -= sequences
         budget -= sum(row.size for row in rows)
         claimed += [row.id for row in rows]
         turns.take(queue, len(rows))
-        if queue.alone or len(claimed) >= want or budget <= 0:
+        if queue.alone or want <= 0 or budget <= 0:
             break
     if empties_for != claimant.empties_for:
         this_worker = workers.c.id == claimant.worker_id
@@ -83,6 +90,26 @@ def claim(
         )
         turns.save()
     return claimed
+
+
+def _reserved_for_urgent(tx: Transaction, worker_id: str) -> int:
+    """From the state that the worker's poll has just stored. Simple workers have none."""
+    profile = tx.connection.scalar(select(workers.c.profile).where(workers.c.id == worker_id))
+    return int(orjson.loads(profile or b"{}").get("reserved", 0))
+
+
+def _within_room(tx: Transaction, rows: Sequence[Record], room: int) -> tuple[list[Record], int]:
+    """The jobs up to the one that fills the room, and how many sequences they have."""
+    of_rows = among(tx.connection, requests.c.job_id, [row.id for row in rows])
+    query = select(requests.c.job_id, requests.c.body).where(of_rows)
+    bodies = {row.job_id: row.body for row in tx.connection.execute(query)}
+    taken, sequences = [], 0
+    for row in rows:
+        taken.append(row)
+        sequences += count_sequences(orjson.loads(bodies[row.id]))
+        if sequences >= room:
+            break
+    return taken, sequences
 
 
 def _needs_a_worker(tx: Transaction, queue: Record) -> bool:

@@ -18,8 +18,11 @@ class Backend(Protocol):
     def capabilities(self) -> frozenset[Capability]: ...
 
     @property
-    def room(self) -> int:
-        """How many more jobs it would like to hold."""
+    def room(self) -> int | None:
+        """How many more sequences it would like to hold.
+
+        At 0 it still gets a few urgent jobs. With `None` it gets nothing.
+        """
 
     @property
     def idle(self) -> bool:

@@ -86,8 +86,8 @@ class StageBackend:
         return None
 
     @property
-    def room(self) -> int:
-        return self._local.room if self._local else 0
+    def room(self) -> int | None:
+        return self._local.room if self._local else None
 
     @property
     def idle(self) -> bool:
