@@ -169,6 +169,33 @@ def test_a_request_that_always_faults_fails_alone(backend, mock, fault, others):
     assert len(mock.bodies) == timing.FAULTS_TO_FAIL + others
 
 
+@pytest.mark.parametrize("others", [0, 40])
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_request_that_is_always_turned_away_fails_alone(
+    backend, mock, monkeypatch, status, others
+):
+    monkeypatch.setattr(timing, "LONGEST_PAUSE_SECONDS", 0.002, raising=False)
+    mock.answer = lambda body: (status, "") if body["prompt"] == "0" else completion("ok")
+    bad, *good = feed(backend, jobs(1 + others))
+    assert bad.error.code == "upstream_error" and str(status) in bad.error.message
+    assert texts(good) == ["ok"] * others
+    assert len(mock.bodies) == 1 + timing.BUSY_REPLIES_TO_FAIL + others
+    assert backend.details()["concurrency"] >= FIRST_LIMIT // 2
+
+
+def test_one_requests_retry_after_stops_the_others_only_once(backend, mock):
+    refusal = (429, "", {"retry-after": "900"})
+    mock.answer = lambda body: refusal if body["prompt"] == "0" else completion("ok")
+    bad, *good = jobs(20)
+    with pytest.raises(PipelineBroken):
+        feed(backend, [bad])
+    assert backend.room is None
+    backend._window.paused_until = 0  # The 900 s are over.
+    join(backend).add(bad)
+    assert texts(feed(backend, good)) == ["ok"] * 19
+    assert [body["prompt"] for body in mock.bodies].count("0") == 2
+
+
 def test_numbers_that_json_lacks_are_replaced(backend, mock):
     scores = {"token_logprobs": [float("-inf"), float("nan"), -1.5]}
     mock.answer = lambda body: completion("NaN", logprobs=scores)

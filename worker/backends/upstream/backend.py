@@ -28,7 +28,10 @@ from worker.options import WorkerOptions
 OUTAGE_SECONDS = 20.0
 """How long jobs are kept for a server that serves none."""
 FAULTS_TO_FAIL = 8
+BUSY_REPLIES_TO_FAIL = 16
+"""More than of faults, since a server that is nearly full turns good requests away by chance."""
 FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 30.0
 CHECK_SECONDS = 0.5
 _TURN_SECONDS = 0.02
 """The longest that `events` keeps a new job or an abort waiting."""
@@ -51,6 +54,8 @@ class UpstreamBackend:
         self._tasks: set[asyncio.Task[None]] = set()
         """Also those of aborted jobs, until they have closed their requests."""
         self._resting: set[Lease] = set()
+        self._troubled: set[str] = set()
+        """Jobs that have made the window give way. They may come again after a hand-back."""
         self._events: list[Event] = []
         self._news = asyncio.Event()
         self._check: asyncio.Task[bool] | None = None
@@ -60,9 +65,9 @@ class UpstreamBackend:
         self._trouble = "no answer yet"
 
     @property
-    def room(self) -> int:
+    def room(self) -> int | None:
         if self._down or self._window.paused:
-            return 0
+            return None
         # A few more than run, so that a slot that comes free does not wait for the coordinator.
         wanted = self._window.limit * 5 // 4 + 1 + min(len(self._resting), _MAX_RESTING)
         return max(0, wanted - len(self._jobs))
@@ -99,11 +104,13 @@ class UpstreamBackend:
         task.add_done_callback(self._tasks.discard)
 
     def abort(self, lease: Lease) -> None:
+        self._troubled.discard(lease.job)
         if task := self._jobs.pop(lease, None):
             task.cancel()
 
     def events(self) -> list[Event]:
         if reason := self._reason_to_hand_back():
+            self._troubled &= {lease.job for lease in self._jobs}
             self._cancel_all()
             raise PipelineBroken(reason, orderly=True, checkpoints=[])
         if self._jobs and time.monotonic() - self._heard_at > OUTAGE_SECONDS:
@@ -142,10 +149,11 @@ class UpstreamBackend:
             logger.error("Job {} could not be relayed: {!r}", job.lease.job, error)
             outcome = Outcome.failure(job.lease, ApiError("The worker could not relay the reply."))
         if self._jobs.pop(job.lease, None):
+            self._troubled.discard(job.lease.job)
             self._tell(outcome)
 
     async def _persist(self, job: Assignment, request: Request, body: dict[str, Any]) -> Outcome:
-        place, faults = (not job.urgent, next(self._arrivals)), 0
+        place, faults, busy_replies = (not job.urgent, next(self._arrivals)), 0, 0
         while True:
             reply = Reply(job, request)
             async with self._window.slot(place) as round:
@@ -154,25 +162,30 @@ class UpstreamBackend:
                     outcome = await self._send(job.url, body, reply)
                 except Trouble as raised:
                     trouble = raised
-                    self._back_off(trouble, round, is_first=not faults)
+                    is_first = job.lease.job not in self._troubled
+                    self._troubled.add(job.lease.job)
+                    self._back_off(trouble, round, is_first)
                 else:
                     self._window.succeeded(round, time.monotonic() - began, reply.tokens)
                     return outcome
             if reply.chunks:
                 message = f"The upstream server's stream broke ({trouble}). Send the request again."
                 raise Unavailable(message, code="stream_interrupted")
-            if trouble.busy:
+            if trouble.busy and is_first:
                 continue
             # A 403 or 404 may be a proxy's with nothing behind it, or be meant for every request.
             if not trouble.refusal or trouble.status in (403, 404):
-                pause = FIRST_PAUSE_SECONDS * 2 ** max(0, faults - 1)
+                pause = FIRST_PAUSE_SECONDS * 2 ** max(0, faults + busy_replies - 1)
+                pause = max(min(pause, LONGEST_PAUSE_SECONDS), trouble.retry_after or 0)
                 if not await self._is_own_fault(job.lease, pause):
                     continue
             if trouble.refusal:
                 status = trouble.status or InvalidRequest.status
                 return Outcome(lease=job.lease, status_code=status, error=trouble.detail)
-            if (faults := faults + 1) == FAULTS_TO_FAIL:
-                message = f"The upstream server failed on this request {faults} times ({trouble})."
+            faults, busy_replies = faults + (not trouble.busy), busy_replies + trouble.busy
+            if faults == FAULTS_TO_FAIL or busy_replies == BUSY_REPLIES_TO_FAIL:
+                times = faults + busy_replies
+                message = f"The upstream server failed on this request {times} times ({trouble})."
                 raise ApiError(message, code="upstream_error")
 
     async def _send(self, url: str, body: dict[str, Any], reply: Reply) -> Outcome:
@@ -201,12 +214,13 @@ class UpstreamBackend:
         self._failing_since = self._failing_since or time.monotonic()
 
     def _back_off(self, trouble: Trouble, round: int, is_first: bool) -> None:
+        if not is_first:
+            return  # A request that keeps failing says nothing new of the load, so it waits alone.
         if trouble.busy:
             self._note_trouble(trouble)
             self._window.refused(round, trouble.retry_after)
         elif not trouble.refusal:
-            # A request that keeps failing says nothing new of the load.
-            self._window.failed(round if is_first else -1, trouble.retry_after)
+            self._window.failed(round, trouble.retry_after)
 
     async def _is_own_fault(self, lease: Lease, pause: float) -> bool:
         """Wait until the server is well, and say whether it was so all along."""
