@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import URL, Engine, create_engine, event, make_url
@@ -20,7 +21,7 @@ _NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "lustre", "gpfs", "beegf
 def sqlite_url(data_dir: Path) -> str:
     """The URL of the embedded database in `data_dir`, which is made if need be."""
     try:
-        data_dir.mkdir(parents=True, exist_ok=True)
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InferqError(f"Cannot use the data directory {data_dir}: {error.strerror}.") from None
     return URL.create("sqlite", database=str(data_dir.resolve() / "inferq.db")).render_as_string()
@@ -45,12 +46,13 @@ def connect(url: str) -> Engine:
 
 
 def _connect_to_sqlite(parsed: URL) -> Engine:
+    path = _private_file(parsed)
     # The driver is kept from starting transactions, so that `Database` can pick their kind.
     engine = create_engine(
         parsed, connect_args={"isolation_level": None, "timeout": BUSY_SECONDS}, max_overflow=-1
     )
     mounts = _MOUNTS.read_text(errors="replace") if _MOUNTS.exists() else ""
-    journal = journal_mode(Path(parsed.database or "").resolve(), mounts)
+    journal = journal_mode(path, mounts)
 
     @event.listens_for(engine, "connect")
     def configure(connection: sqlite3.Connection, _record: object) -> None:
@@ -59,6 +61,18 @@ def _connect_to_sqlite(parsed: URL) -> Engine:
         connection.execute("PRAGMA cache_size = -16384")
 
     return engine
+
+
+def _private_file(parsed: URL) -> Path:
+    """The database's file. A new one is its owner's alone, and SQLite's side files follow it."""
+    name = parsed.database or ""
+    if name in ("", ":memory:") or parsed != URL.create(parsed.drivername, database=name):
+        raise InferqError("A SQLite URL must name a file and nothing else: sqlite:///PATH.")
+    path = Path(name).resolve()
+    # An existing file is not opened, since closing it would drop this process's locks on it.
+    with suppress(OSError):  # SQLite reports whatever else is wrong with the path.
+        path.touch(mode=0o600, exist_ok=False)
+    return path
 
 
 def journal_mode(database: Path, mounts: str) -> str:

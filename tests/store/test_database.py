@@ -1,3 +1,4 @@
+import os
 import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -75,6 +76,28 @@ def test_an_unusable_database_is_one_line(tmp_path):
         sqlite_url(tmp_path / "inferq.db")
     with pytest.raises(InferqError, match="database URL"):
         Store.open("nonsense")
+
+
+@pytest.mark.parametrize(
+    "rest", ["", "/", "/:memory:", "a.db", "host/a.db", "/file:a?mode=memory&uri=true"]
+)
+def test_a_sqlite_url_must_name_a_file(rest, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InferqError, match="must name a file"):
+        Store.open(f"sqlite://{rest}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_new_data_is_private_and_an_existing_folder_keeps_its_mode(tmp_path, request):
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    (tmp_path / "old").mkdir()
+    for name, mode in ("new", 0o700), ("old", 0o755):
+        folder = tmp_path / name
+        with Store.open(sqlite_url(folder)):
+            assert folder.stat().st_mode & 0o777 == mode
+            modes = {file.name: file.stat().st_mode & 0o777 for file in folder.iterdir()}
+        assert modes == {f"inferq.db{side}": 0o600 for side in ("", "-wal", "-shm")}
 
 
 def test_a_schema_from_a_newer_release_is_refused(tmp_path):
