@@ -12,7 +12,7 @@ from sqlalchemy import delete, exists, func, insert, select, text, update
 from coordinator.store.database import Database, Transaction
 from coordinator.store.retention_tables import deleted_batches
 from coordinator.store.tables import batches, files, jobs, lanes, metadata, queues, results, workers
-from coordinator.store.webhook_tables import deliveries
+from coordinator.store.webhook_tables import RETRY_SECONDS, deliveries
 from coordinator.store.workers import LIVE
 
 ROWS_PER_STEP = 1000
@@ -51,7 +51,10 @@ class Retention:
 
     def _delete_batch(self, cutoff: int) -> bool:
         webhook_owed = exists().where(
-            deliveries.c.batch_id == batches.c.id, deliveries.c.due_at.is_not(None)
+            deliveries.c.batch_id == batches.c.id,
+            deliveries.c.due_at.is_not(None),
+            # If webhooks have been switched off, nobody is left to give the delivery up.
+            deliveries.c.ended_at >= int(self._database.clock()) - RETRY_SECONDS,
         )
         old = select(batches.c.id, batches.c.output_file_id, batches.c.error_file_id).where(
             HAS_ENDED, cutoff > ENDED_AT, batches.c.chore.is_(None), ~webhook_owed

@@ -4,6 +4,9 @@ from sqlalchemy import BigInteger, Column, Double, Index, Integer, Table, Text
 
 from coordinator.store.tables import Id, metadata
 
+RETRY_SECONDS = 72 * 3600
+"""How long after its batch's end a webhook is still tried."""
+
 # An ended batch gets a row for each audience, with an address or not, so it is not found again.
 # Addresses can hold secrets and can be corrected, so they are looked up at each attempt.
 deliveries = Table(

@@ -10,11 +10,9 @@ from coordinator.store.database import Database
 from coordinator.store.installation import settle
 from coordinator.store.retention import ENDED_AT, HAS_ENDED
 from coordinator.store.tables import batches
-from coordinator.store.webhook_tables import deliveries
+from coordinator.store.webhook_tables import RETRY_SECONDS, deliveries
 
 AUDIENCES = ("admin", "owner")
-RETRY_SECONDS = 72 * 3600
-"""How long after its batch's end a webhook is still tried."""
 CLAIM_SECONDS = 60
 """How long a delivery is left to the process that took it."""
 

@@ -12,6 +12,7 @@ from coordinator.store import Store, retention
 from coordinator.store.intake import NewJob, add_jobs
 from coordinator.store.queues import QueueKey, add_to_queue
 from coordinator.store.tables import metadata
+from coordinator.store.webhook_tables import RETRY_SECONDS
 from coordinator.store.webhooks import Webhooks
 from tests.api.scripted import eventually
 from tests.processes import inferq
@@ -135,6 +136,18 @@ def test_a_batch_stays_while_its_webhook_is_owed(store, clock):
     sweep(store)
     assert store.batches.get(batch_id).status == "failed"
     outbox.settle(*outbox.claim(1), delivered=True)
+    sweep(store)
+    assert census(store) == {}
+
+
+def test_a_webhook_that_nobody_sends_keeps_its_batch_only_for_its_time(store, clock):
+    outbox = Webhooks(store.database, Addresses("http://127.0.0.1").of)
+    batch_id = start_batch(store, b"{oops")
+    outbox.find_ended_batches()
+    clock.now += RETRY_SECONDS
+    sweep(store)
+    assert store.batches.get(batch_id).status == "failed"
+    clock.now += 1
     sweep(store)
     assert census(store) == {}
 
