@@ -17,9 +17,11 @@ from coordinator.api.parsing import (
     read_object,
     read_query,
 )
+from coordinator.api.patience import CHECK_SECONDS, Patience
 from coordinator.api.replies import job_reply, stopping
 from coordinator.api.services import Injected
 from coordinator.api.streams import StreamedCall
+from coordinator.api.waiters import Waiter
 from coordinator.protocol.fields import invalid
 from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.protocol.requests import EMBEDDINGS_URL, URLS, check_url
@@ -74,6 +76,14 @@ def cancel_job(job_id: str, services: Injected) -> Job:
     return services.store.jobs.cancel(job_id)
 
 
+async def _wait_for_news(waiter: Waiter, patience: Patience) -> None:
+    loop = asyncio.get_running_loop()
+    while not await waiter.wait(loop.time() + CHECK_SECONDS):
+        if waiter.dismissed:
+            raise stopping()  # Or the caller has hung up, and nobody reads this.
+        await patience.check()
+
+
 def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]]:
     async def call(request: Request, services: Injected) -> Response:
         check_url(url)
@@ -85,12 +95,12 @@ def _waiting_call(url: str) -> Callable[[Request, Injected], Awaitable[Response]
             return StreamedCall(services, url, body)
         jobs = services.store.jobs
         job = await run_in_threadpool(jobs.submit, url, body, waiting=True, idempotency_key=key)
+        patience = Patience(jobs, job.id)
         reply = None
         try:
             with services.wakeups.for_job(job.id, request.receive) as waiter:
                 while (reply := await waiter.ask(jobs.reply, job.id)) is None:
-                    if not await waiter.wait():
-                        raise stopping()  # Or the caller has hung up, and nobody reads this.
+                    await _wait_for_news(waiter, patience)
         finally:
             if reply is None and key is None:  # A caller with a key may come back for the reply.
                 await run_in_threadpool(jobs.cancel, job.id)

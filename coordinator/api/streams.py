@@ -7,6 +7,7 @@ from fastapi import Response
 from fastapi.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
+from coordinator.api.patience import Patience
 from coordinator.api.replies import error_body, job_reply, stopping
 from coordinator.api.services import Services
 from coordinator.api.waiters import Follower
@@ -96,12 +97,14 @@ class StreamedCall(Response):
     async def _relay(self, follower: Follower, events: _Events) -> Standing:
         """Send chunks as they come, until the job has ended."""
         loop = asyncio.get_running_loop()
+        patience = Patience(self._store.jobs, self._job_id)
         while True:
             woken = await follower.wait(loop.time() + KEEP_ALIVE_SECONDS)
             if follower.dismissed:
                 raise stopping()  # Or the caller has hung up, and nobody reads this.
             if not woken:
                 await events.keep_alive()
+                await patience.check()
             standing = None
             if follower.take_doubt():
                 standing = await follower.ask(self._store.streams.standing, self._job_id)

@@ -23,6 +23,7 @@ def common_steps(store: Store) -> list[Step]:
         store.upkeep.refuse_unservable,
         store.upkeep.discard_lines,
         store.upkeep.purge_files,
+        store.stages.forget_departed,
     ]
 
 

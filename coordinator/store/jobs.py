@@ -1,7 +1,6 @@
 """Single jobs: submit, read, list, cancel."""
 
 import json
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import orjson
@@ -12,6 +11,7 @@ from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.store.database import Database
 from coordinator.store.encoding import printable
 from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.expected import ExpectedModels
 from coordinator.store.idempotency import Once
 from coordinator.store.ids import fetch, fetch_page, new_job_id
 from coordinator.store.intake import NewJob, accept, add_jobs, check_priority
@@ -20,7 +20,8 @@ from coordinator.store.offers import Fleet
 from coordinator.store.queues import QueueKey, join_capabilities
 from coordinator.store.quotas import check_room
 from coordinator.store.results import Ending, reply_body
-from coordinator.store.tables import Record, batches, jobs, queues, results
+from coordinator.store.stage_tables import stages
+from coordinator.store.tables import Record, batches, jobs, offers, queues, results
 
 _JOBS = (
     select(
@@ -39,6 +40,11 @@ _JOBS = (
 
 _OWNER = func.coalesce(queues.c.owner, batches.c.owner)
 
+# A stage that waits for the others can run nothing, however long it lives.
+_MAY_BECOME_READY = select(offers.c.worker_id).where(
+    offers.c.worker_id.not_in(select(stages.c.worker_id).where(stages.c.pipeline_id.is_(None)))
+)
+
 _CANCELLED = Ending.withdrawn("cancelled", "job_cancelled", "The job was cancelled.")
 
 
@@ -51,15 +57,15 @@ class Reply(NamedTuple):
 
 class Jobs:
     def __init__(
-        self, database: Database, expected_models: Collection[str], caller: Caller = ANYONE
+        self, database: Database, expected: ExpectedModels, caller: Caller = ANYONE
     ) -> None:
         self._database = database
-        self._expected_models = expected_models
+        self._expected = expected
         self._caller = caller
         self._visible = caller.sees(_OWNER)
 
     def for_caller(self, caller: Caller) -> "Jobs":
-        return Jobs(self._database, self._expected_models, caller)
+        return Jobs(self._database, self._expected, caller)
 
     def submit(
         self,
@@ -84,7 +90,7 @@ class Jobs:
                 return _record(fetch(tx.connection, _JOBS, jobs.c.id, earlier))
             if waiting or needs:
                 fleet = Fleet.of(tx.connection, request.model, tx.now)
-                if waiting and not fleet.kinds and request.model not in self._expected_models:
+                if waiting and not fleet.kinds and request.model not in self._expected:
                     raise NotFound(
                         f"No worker serves the model '{request.model}'.",
                         param="model",
@@ -113,6 +119,17 @@ class Jobs:
         if row.body is None:
             return None
         return Reply(row.status_code or Conflict.status, reply_body(row.status_code, row.body))
+
+    def is_stranded(self, job_id: str) -> bool:
+        """Whether the job is queued for a model that has no worker, and none on its way."""
+        job = self._row(job_id)
+        if job.status != "submitted" or job.model in self._expected:
+            return False
+        with self._database.read() as connection:
+            if connection.scalar(_MAY_BECOME_READY.where(offers.c.model == job.model).limit(1)):
+                return False
+            fleet = Fleet.of(connection, job.model, self._database.clock())
+        return all(status == "loading" for status, _ in fleet.kinds)
 
     def list(
         self, *, after: str | None = None, limit: int = 20, status: JobStatus | None = None

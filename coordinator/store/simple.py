@@ -111,12 +111,22 @@ def _run_instruction(job: Assignment) -> dict[str, Any]:
     return {"message": "run", "payload": payload}
 
 
+def _choices(result: Any, count: int) -> list[dict[str, Any]]:
+    param = "returned_payload.result.choices"
+    choices = result.get("choices") if isinstance(result, dict) else None
+    if not isinstance(choices, list) or not all(
+        isinstance(choice, dict) and isinstance(choice.get("text"), str) for choice in choices
+    ):
+        raise InvalidRequest(f"'{param}' must be a list of objects with a 'text'.", param=param)
+    if len(choices) != count:
+        message = f"'{param}' has a length of {len(choices)}, but the request's 'n' is {count}."
+        raise InvalidRequest(message, param=param)
+    return choices
+
+
 def _completion(job: Assignment, result: Any) -> dict[str, Any]:
     """Fill a worker's choices out into OpenAI's reply."""
-    choices = result.get("choices") if isinstance(result, dict) else None
-    if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
-        param = "returned_payload.result.choices"
-        raise InvalidRequest(f"'{param}' must be a list of objects.", param=param)
+    choices = _choices(result, count=parse_request(job.url, job.body).n)
     completion = {
         "id": f"cmpl-{job.lease.job.removeprefix('job_')}",
         "object": "text_completion",

@@ -51,6 +51,19 @@ class Stages:
                 _check_agreement(offer, waiting)
             return _gather(tx, worker_id, offer, waiting)
 
+    def forget_departed(self) -> bool:
+        """A chore: delete what stages that have left would keep until their model's next offer."""
+        live = select(workers.c.id).where(workers.c.status.in_(LIVE))
+        departed = select(stages.c.model).where(stages.c.worker_id.not_in(live)).distinct()
+        with self._database.read() as connection:
+            models = connection.scalars(departed).all()
+        progressed = False
+        for model in models:
+            with self._database.write() as tx:
+                known = _stages_of(tx.connection, model, lock=True)
+                progressed |= len(_drop_finished(tx, known, None)) < len(known)
+        return progressed
+
 
 def _stages_of(connection: Connection, model: str, lock: bool = False) -> list[_Stage]:
     query = (
@@ -84,7 +97,7 @@ def _pipeline(members: list[_Stage]) -> Pipeline | None:
     return Pipeline(id=members[0].pipeline_id or "", secret=members[0].secret or "", stages=offers)
 
 
-def _drop_finished(tx: Transaction, known: list[_Stage], worker_id: str) -> list[_Stage]:
+def _drop_finished(tx: Transaction, known: list[_Stage], worker_id: str | None) -> list[_Stage]:
     """Delete stale offers and dissolved pipelines, and give the other workers' stages.
 
     The members of a pipeline are deleted with it, so that none is put into another one before it

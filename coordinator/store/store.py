@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection
 from typing import Self
 
-from coordinator.protocol.records import Model
 from coordinator.store.batches import Batches
 from coordinator.store.database import Database
+from coordinator.store.expected import ExpectedModels
 from coordinator.store.files import Files
 from coordinator.store.ingest import Ingest
 from coordinator.store.jobs import Jobs
@@ -26,13 +26,13 @@ class Store:
     ) -> None:
         self.database = database
         self.lease_seconds = lease_seconds
-        self.jobs = Jobs(database, expected_models)
+        self.expected = ExpectedModels(expected_models, database.clock)
+        self.jobs = Jobs(database, self.expected)
         self.streams = Streams(database)
         self.files = Files(database)
         self.batches = Batches(database)
-        expected = [Model(id=name, created=int(database.clock())) for name in expected_models]
         self.pulse = Pulse(database, lease_seconds)
-        self.workers = Workers(database, self.pulse, lease_seconds, expected)
+        self.workers = Workers(database, self.pulse, lease_seconds, self.expected)
         self.stages = Stages(database)
         self.simple = SimpleWorkers(database)
         self.ingest = Ingest(database)

@@ -26,6 +26,7 @@ from coordinator.store.crashes import CRASHES_TO_ISOLATE, release
 from coordinator.store.database import Database, Transaction
 from coordinator.store.encoding import check_name, encode, encode_leniently
 from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.expected import ExpectedModels
 from coordinator.store.ids import fetch, is_id, page_of
 from coordinator.store.leases import Claimant, assignments, claim
 from coordinator.store.news import Chunks, News
@@ -49,17 +50,18 @@ _WORKERS = select(workers, _RUNNING_JOBS.label("running_jobs"))
 
 class Workers:
     def __init__(
-        self, database: Database, pulse: Pulse, lease_seconds: float, expected: Sequence[Model]
+        self, database: Database, pulse: Pulse, lease_seconds: float, expected: ExpectedModels
     ) -> None:
         self._pulse = pulse
         self._database = database
         self._lease_seconds = lease_seconds
-        self._expected_models = expected
+        self._expected = expected
 
     def poll(self, worker_id: str, poll: Poll) -> Instruction:
         """Renew the worker's leases, square them with what it holds, and give it more."""
         check_worker_id(worker_id)
         _check_state(poll.state)
+        self._expected.hear(poll.state)
         with self._pulse.hearing_a_worker(), self._database.write() as tx:
             status, worker = _check_in(tx, worker_id, poll.state, self._heard(tx))
             must_break = worker.must_break
@@ -155,7 +157,7 @@ class Workers:
 
     def models(self) -> list[Model]:
         with self._database.read() as connection:
-            return known_models(connection, self._database.clock(), self._expected_models)
+            return known_models(connection, self._database.clock(), self._expected.models())
 
     def list(self) -> Page[Worker]:
         """Every live worker and the latest to have left, newest first."""
@@ -254,6 +256,9 @@ def _held_by(
 
 def _ending(outcome: Outcome) -> Ending:
     if outcome.status_code == 200 and outcome.result is not None:
+        choices = outcome.result.get("choices")
+        if not (choices and isinstance(choices, list) and all(type(c) is dict for c in choices)):
+            return Ending.refused(ApiError("The worker's reply is unusable. It has no choices."))
         return Ending.finished(outcome.result, outcome.chunks or ())
     if outcome.error is None:
         return Ending.refused(ApiError("The worker gave neither a result nor an error."))

@@ -38,7 +38,8 @@ def test_a_bad_outcome_fails_its_own_job(store, outcome, status_code):
     bad, good = (store.jobs.submit(URL, body()).id for _ in range(2))
     worker = FakeWorker(store)
     first, second = worker.poll(2).jobs
-    worker.report(Outcome(lease=first.lease, **outcome), Outcome(lease=second.lease, result={}))
+    sound = Outcome(lease=second.lease, result=completion("a"))
+    worker.report(Outcome(lease=first.lease, **outcome), sound)
     assert [store.jobs.get(job).status for job in (bad, good)] == ["failed", "finished"]
     reply = store.jobs.reply(bad)
     assert reply.status_code == status_code

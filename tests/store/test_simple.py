@@ -87,3 +87,22 @@ def test_a_break_holds_for_every_rank_until_cleared(store):
     assert store.simple.instructions("m", 0) == IDLE
     store.simple.clear_break("org/m")
     assert store.simple.instructions("org/m", 0)[-1]["message"] == "run"
+
+
+def test_a_result_needs_a_text_for_each_choice_that_was_asked_for(store):
+    job = store.jobs.submit(URL, body(n=2))
+    store.simple.instructions("m", 0)
+    good = {"text": ""}
+    for choices in [], [good], [good] * 3, [good, {}], [good, {"text": 1}], [good, "a"]:
+        with pytest.raises(InvalidRequest, match="choices"):
+            store.simple.update_status(job.id, "finished", {"result": {"choices": choices}})
+    assert store.simple.update_status(job.id, "finished", {"result": {"choices": [good] * 2}})
+    assert [choice["index"] for choice in store.jobs.get(job.id).result["choices"]] == [0, 1]
+
+
+def test_a_job_is_not_stranded_while_a_simple_worker_is_there_or_runs_it(store):
+    running, queued = (store.jobs.submit(URL, body()).id for _ in range(2))
+    store.simple.instructions("m", 0)
+    assert not store.jobs.is_stranded(queued)
+    store.simple.set_break("m")
+    assert (store.jobs.is_stranded(running), store.jobs.is_stranded(queued)) == (False, True)

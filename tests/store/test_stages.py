@@ -1,7 +1,9 @@
 import pytest
+from sqlalchemy import select
 
 from coordinator.protocol.errors import Conflict
 from coordinator.protocol.stages import StageOffer
+from coordinator.store.stage_tables import stages
 from tests.store.actors import URL, FakeWorker, body
 
 
@@ -26,10 +28,10 @@ def test_stages_join_in_any_order_and_share_a_secret(store):
 
 
 def test_spare_stages_make_a_second_pipeline(store):
-    stages = [FakeStage(store, number) for number in (1, 1, 2, 2)]
-    for stage in stages:
+    spares = [FakeStage(store, number) for number in (1, 1, 2, 2)]
+    for stage in spares:
         stage.meet()
-    secrets = [stage.meet().pipeline.secret for stage in stages]
+    secrets = [stage.meet().pipeline.secret for stage in spares]
     assert len(set(secrets)) == 2
     assert set(secrets[:2]) == set(secrets[2:])
 
@@ -75,3 +77,31 @@ def test_a_job_that_keeps_breaking_a_pipeline_fails(store):
         epoch += 1
         worker.poll(status="loading", epoch=epoch, error="A stage was lost")
     assert "A stage was lost" in store.jobs.get(job.id).error.message
+
+
+def test_departed_stages_leave_no_rows_and_no_part_of_a_pipeline(store, clock, catch_up):
+    first, second, *whole, spare = (FakeStage(store, number) for number in (1, 2, 1, 2, 1))
+    for stage in (first, second, *whole, spare):
+        stage.meet()
+    broken = second.meet().pipeline
+    clock.now += 10
+    first.poll(status="failed")
+    spare.poll(status="stopped")
+    catch_up()
+    with store.database.read() as connection:
+        assert set(connection.scalars(select(stages.c.worker_id))) == {each.id for each in whole}
+    assert second.meet(pipeline=broken.id).pipeline is None
+
+
+def test_a_stage_with_no_other_in_sight_leaves_a_job_stranded(store):
+    job = store.jobs.submit(URL, body())
+    first = FakeStage(store, 1)
+    first.meet()
+    assert store.jobs.is_stranded(job.id)
+    second = FakeStage(store, 2)
+    assert not store.jobs.is_stranded(job.id)
+    second.meet()
+    assert not store.jobs.is_stranded(job.id)
+    second.poll(status="failed")
+    first.meet(round=1)
+    assert store.jobs.is_stranded(job.id)

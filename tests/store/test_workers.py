@@ -165,3 +165,11 @@ def test_workers_on_two_stores_never_share_a_job(store, database_url, clock):
         taken = [prompt for part in pool.map(work, [store, other] * 2) for prompt in part]
     assert len(taken) == len(set(taken)) == len(parse(store.batches.results(batch_id))) == 200
     assert counts(store, batch_id) == (200, 200, 0)
+
+
+def test_a_result_without_choices_fails_its_job(store):
+    worker = FakeWorker(store)
+    for result in {}, {"choices": []}, {"choices": "a"}, {"choices": [None]}:
+        job = store.jobs.submit(URL, body())
+        worker.report(Outcome(lease=worker.poll(1).jobs[0].lease, result=result))
+        assert "no choices" in store.jobs.get(job.id).error.message

@@ -1,0 +1,34 @@
+"""Models that need no worker to be listed and waited for, because one is on its way."""
+
+from collections.abc import Callable, Iterable
+
+from coordinator.protocol.records import Model
+from coordinator.protocol.work import WorkerState
+
+RESTART_SECONDS = 60.0
+"""How long after its last poll a worker that did not stop in good order is expected back."""
+
+
+class ExpectedModels:
+    """One coordinator's own knowledge. `__contains__` alone decides what is expected."""
+
+    def __init__(self, names: Iterable[str], clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._named_at = dict.fromkeys(names, int(clock()))
+        self._heard_at: dict[str, float] = {}
+        self._stopped: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        if name not in self._named_at or name in self._stopped:
+            return False
+        return name not in self._heard_at or self._clock() < self._heard_at[name] + RESTART_SECONDS
+
+    def models(self) -> list[Model]:
+        return [Model(id=name, created=at) for name, at in self._named_at.items() if name in self]
+
+    def hear(self, state: WorkerState) -> None:
+        """Take note of a worker's poll."""
+        for name in self._named_at.keys() & state.models:
+            self._heard_at[name] = self._clock()
+            if state.status == "stopped":
+                self._stopped.add(name)
