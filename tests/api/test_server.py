@@ -63,7 +63,10 @@ def test_a_stop_answers_all_who_wait_and_a_restart_finds_the_jobs(
 
 def test_a_stalled_client_does_not_hold_up_a_stop(tmp_path, monkeypatch):
     monkeypatch.setattr("coordinator.server._SHUTDOWN_SECONDS", 0)
-    head = b"POST /v1/jobs HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\nexpect: 100-continue\r\n\r\n"
+    head = (
+        b"POST /v1/jobs HTTP/1.1\r\nhost: localhost\r\n"
+        b"content-length: 9\r\nexpect: 100-continue\r\n\r\n"
+    )
     with socket.socket() as stalled, stalled.makefile("rb") as reply:
         stalled.settimeout(PATIENCE)
         with Coordinator(Settings(port=0, data_dir=tmp_path)) as coordinator:
