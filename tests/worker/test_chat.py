@@ -6,9 +6,10 @@ from tokenizers import processors
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from coordinator.protocol.errors import InvalidRequest
-from tests.tiny_models import CHAT_TEMPLATE, tiny_tokenizer
-from tests.worker.backends import complete, make_backend, stream
+from tests.tiny_models import CHAT_TEMPLATE, CONTEXT_LENGTH, tiny_tokenizer
+from tests.worker.backends import assignment, complete, make_backend, stream
 from tests.worker.chats import HELLO, checked, prompt_of, recite, served, with_template
+from worker.requests.generation import Generation
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +68,26 @@ def test_response_format_constrains_the_message(backend):
     asked = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
     [choice] = complete(backend, messages=HELLO, response_format=asked)["choices"]
     assert json.loads(choice["message"]["content"]) in schema["enum"]
+
+
+def test_min_tokens_must_fit_the_context(backend):
+    messages = [{"role": "user", "content": "~" * (CONTEXT_LENGTH - 40)}]
+    prompt = complete(backend, messages=messages, max_tokens=0)["usage"]["prompt_tokens"]
+    room = CONTEXT_LENGTH - prompt
+    reply = complete(backend, messages=messages, min_tokens=room)
+    assert reply["usage"]["completion_tokens"] == room
+    with pytest.raises(InvalidRequest, match=f"leaves {room} to generate") as refusal:
+        complete(backend, messages=messages, min_tokens=room + 1)
+    assert refusal.value.param == "min_tokens"
+
+
+def test_without_max_tokens_choices_get_as_many_as_a_reply_holds(model):
+    body = {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 15}
+    [group] = Generation(assignment(**body), model).groups
+    assert {sequence.sampling.max_tokens for sequence in group} == {512}
+    for asked in ("max_tokens", "min_tokens"):
+        with pytest.raises(InvalidRequest, match="1,048,576 logprobs"):
+            Generation(assignment(**body, **{asked: 513}), model)
 
 
 def test_parts_are_joined_and_developer_is_system(model):

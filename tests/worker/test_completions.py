@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from coordinator.protocol.errors import InvalidRequest
-from tests.tiny_models import CONTEXT_LENGTH, save_tiny_model
+from tests.tiny_models import CONTEXT_LENGTH, save_tiny_model, tiny_tokenizer
 from tests.worker.backends import assignment, complete, make_backend, stream
+from tests.worker.chats import served
 from tests.worker.engines import SMOLLM, load, stock_greedy
+from worker.requests.generation import Generation
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +70,33 @@ def test_an_aborted_job_frees_its_memory(backend):
 def test_a_huge_prompt_is_refused_without_being_tokenised(backend):
     with pytest.raises(InvalidRequest, match=f"{CONTEXT_LENGTH} tokens.* at least"):
         complete(backend, prompt="~" * 10_000_000)
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "limit"),
+    [
+        ({"prompt": [[5] * 400] * 64, "echo": True, "logprobs": 0}, "logprobs", "1,048,576"),
+        ({"max_tokens": 400, "logprobs": 20}, "logprobs", "1,048,576"),
+        ({"prompt": ["a"] * 64, "max_tokens": 400, "n": 1, "best_of": 128}, "best_of", "1,048,576"),
+        ({"prompt": ["a"] * 8, "max_tokens": 400, "stream": True}, "stream", "262,144"),
+        ({"prompt": ["a"] * 64, "max_tokens": 2000}, "max_tokens", "8,388,608"),
+        ({"prompt": ["<|end|>" * 1000] * 64, "echo": True}, "echo", "33,554,432"),
+        ({"prompt": [[0] * 1000] * 64, "echo": True}, "echo", "33,554,432"),
+    ],
+)
+def test_a_reply_that_could_be_too_large_is_refused_up_front(body, param, limit):
+    job = assignment(**{"prompt": "a", "n": 128, "max_tokens": 0, **body})
+    with pytest.raises(InvalidRequest, match=limit) as refusal:
+        Generation(job, served(tiny_tokenizer()))
+    assert (refusal.value.status, refusal.value.param) == (400, param)
+
+
+def test_a_reply_may_reach_its_limit():
+    model, body = served(tiny_tokenizer()), {"n": 128, "echo": True, "logprobs": 15}
+    [group] = Generation(assignment(prompt=[5] * 500, max_tokens=12, **body), model).groups
+    assert group[0].sampling.max_tokens == 12
+    with pytest.raises(InvalidRequest, match="could have 1,050,624"):
+        Generation(assignment(prompt=[5] * 500, max_tokens=13, **body), model)
 
 
 def test_the_four_prompt_forms_agree_and_choices_go_prompt_by_prompt(backend, stock):

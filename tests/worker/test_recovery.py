@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from tests.tiny_models import tiny_tokenizer
 from tests.worker.backends import assignment, complete, make_backend
+from worker.engine.engine import PagedEngine
 from worker.model.runner import Runner
 
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
@@ -75,6 +77,26 @@ def test_a_resumed_job_gives_what_it_would_have_given_undisturbed(first, second,
         assert (
             outcome.result["usage"]["total_tokens"] == undisturbed.result["usage"]["total_tokens"]
         )
+
+
+@pytest.mark.parametrize(
+    ("endings", "computed"), [([[0], [], [0]], 1), ([[], [0], []], 2), ([[0], [0], [0]], 1)]
+)
+def test_choices_that_had_ended_are_not_computed_again(first, monkeypatch, endings, computed):
+    job = assignment(prompt="The river", n=3, **SAMPLED)
+    tokens = [[70 + choice, *ending] for choice, ending in enumerate(endings)]
+    checkpoint = interrupt(first, job, 1).model_copy(update={"tokens": tokens})
+    added, add = [], PagedEngine.add
+    monkeypatch.setattr(
+        PagedEngine, "add", lambda engine, choices: (added.extend(choices), add(engine, choices))
+    )
+    [outcome], _ = finish(first, job.model_copy(update={"checkpoint": checkpoint}))
+    assert len(added) == computed
+    assert outcome.result["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    for choice, each in zip(outcome.result["choices"], tokens, strict=True):
+        if each[-1] == 0:
+            text = tiny_tokenizer().decode(each[:-1])
+            assert (choice["text"], choice["finish_reason"]) == (text, "stop")
 
 
 def test_the_checkpoint_of_another_model_is_not_used(first):

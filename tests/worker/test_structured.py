@@ -3,6 +3,7 @@ import json
 import random
 import re
 import uuid
+import weakref
 from typing import Annotated, Literal
 
 import jsonschema
@@ -13,8 +14,10 @@ from pydantic import BaseModel, Field
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.structured import Structure
 from tests.tiny_models import save_tiny_model, tiny_tokenizer
-from tests.worker.backends import complete, make_backend, stream
+from tests.worker.backends import assignment, complete, make_backend, stream
+from tests.worker.chats import served
 from tests.worker.sentencepiece_style import sentencepiece_tokenizer
+from worker.requests.generation import Generation
 from worker.requests.grammar import Grammars, json_rule
 from worker.requests.schemas import MAX_REFERENCE_DEPTH, MAX_REPETITIONS
 from worker.requests.vocabulary import Vocabulary
@@ -176,6 +179,33 @@ def test_every_choice_and_no_other_is_reached(backend, options):
 def test_output_that_is_cut_short_says_length(backend):
     assert sample(backend, guided_regex="a-b", stop="-", n=1) == [("a", "length")]
     assert sample(backend, guided_regex="1234", max_tokens=2, n=1) == [("12", "length")]
+
+
+def test_ignore_eos_puts_off_the_end_but_not_the_callers_stops(backend):
+    body = {"guided_regex": "1(-2)?", "logit_bias": {"0": 100}, "n": 1}
+    assert sample(backend, **body) == [("1", "stop")]
+    body["ignore_eos"] = True
+    assert sample(backend, **body) == [("1-2", "stop")]
+    assert sample(backend, stop="-", **body) == [("1", "length")]
+    assert sample(backend, stop="-", min_tokens=2, **body) == [("1-2", "stop")]
+    body |= {"guided_regex": "1[-2]3", "logit_bias": favour("-", 100)}
+    dash = tiny_tokenizer().encode("-")
+    assert sample(backend, stop_token_ids=dash, **body) == [("1", "length")]
+
+
+@pytest.mark.parametrize(("text", "reason"), [("12", "stop"), ("1-", "length"), ("111", "length")])
+def test_a_choice_that_ends_lets_go_of_its_grammar(text, reason):
+    model = served(tiny_tokenizer())
+    job = assignment(prompt="a", n=2, guided_regex="[1-]+2", stop="-", max_tokens=3)
+    generation = Generation(job, model)
+    [[sequence, _]] = generation.groups
+    constraint = weakref.ref(sequence.constraint)
+    for token in model.vocabulary.encode(text, "prompt"):
+        assert constraint()
+        sequence.append(token)
+        generation.advance(sequence)
+    assert constraint() is None
+    assert generation.transcripts[sequence].whole.finish_reason == reason
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ class Sequence:
     urgent: bool = False
     adapter: int = 0
     constraint: Constraint | None = None
+    """Dropped once the sequence has ended and its text has been read."""
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None

@@ -37,6 +37,7 @@ class ChatRoute:
     chunk_object = "chat.completion.chunk"
     prompt_param = "messages"
     score_prompt = False
+    echoed_characters = 0
 
     def __init__(self, request: ChatRequest, model: ServedModel, job_id: str) -> None:
         if request.continue_final_message and model.encoder_decoder:

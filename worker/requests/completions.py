@@ -35,6 +35,7 @@ class CompletionRoute:
                 param="echo",
                 code="unsupported_parameter",
             )
+        self.echoed_characters = sum(map(self._length, self._given)) if request.echo else 0
         self.starts_text = model.encoder_decoder
         self.end_tokens = frozenset() if request.suffix is None else model.infill.end_tokens
         structure = request.structure
@@ -68,6 +69,12 @@ class CompletionRoute:
         start = vocabulary.tokenizer.bos_token_id
         # As at OpenAI, an empty prompt stands for the start of a document.
         return tokens or ([start] if isinstance(start, int) else [])
+
+    def _length(self, prompt: Prompt) -> int:
+        """For token ids, their bytes stand in for characters."""
+        if isinstance(prompt, str):
+            return len(prompt)
+        return sum(len(self._vocabulary.spell(token)) for token in prompt)
 
     def _echo(self, index: int) -> tuple[str, list[int]]:
         """A prompt's text, and where each of its tokens starts in that."""

@@ -7,10 +7,17 @@ from coordinator.protocol.chat import ChatRequest
 from coordinator.protocol.errors import InvalidRequest
 from coordinator.protocol.requests import parse_request
 from coordinator.protocol.work import Assignment, Checkpoint, Outcome, Progress
-from worker.engine.sequence import Sampling, Sequence
+from worker.engine.sequence import Constraint, Sampling, Sequence
 from worker.requests.chat import ChatRoute
 from worker.requests.completions import CompletionRoute
-from worker.requests.limits import check_token_ids, tokens_allowed, tokens_allowed_apart
+from worker.requests.late_ending import LateEnding
+from worker.requests.limits import (
+    check_min_tokens,
+    check_token_ids,
+    tokens_allowed,
+    tokens_allowed_apart,
+)
+from worker.requests.reply_size import tokens_a_reply_holds
 from worker.requests.route import Route
 from worker.requests.served import ServedModel
 from worker.requests.transcript import Transcript
@@ -30,7 +37,12 @@ class Generation:
             else CompletionRoute(request, model)
         )
         sampling = self._sampling()
-        self.groups = [self._choices(index, sampling) for index in range(len(self._route.prompts))]
+        rooms = [self._room_after(prompt) for prompt in self._route.prompts]
+        most = tokens_a_reply_holds(request, self._route)
+        self.groups = [
+            self._choices(index, replace(sampling, max_tokens=min(room, most)))
+            for index, room in enumerate(rooms)
+        ]
         """The sequences of each prompt."""
         vocabulary, route = model.vocabulary, self._route
         silent = vocabulary.special_tokens if request.skip_special_tokens else frozenset()
@@ -40,13 +52,13 @@ class Generation:
             for group in self.groups
             for sequence in group
         }
-        self._unfinished = len(self.transcripts)
         self._chunks: list[dict[str, Any]] = []
         self._chunks_sent = 0
         self._error: str | None = None
         self._checkpointed = 0
         self.starts = self._resume(job.checkpoint) or self.groups
         """What to add to the engine: lists of sequences that have the same tokens so far."""
+        self._unfinished = sum(map(len, self.starts))
 
     def checkpoint(self) -> Checkpoint | None:
         """The tokens so far, if there are more than at the last call.
@@ -98,9 +110,12 @@ class Generation:
             self._checkpointed += len(tokens)
         starts = []
         for group in self.groups:
-            started = any(sequence.generated for sequence in group)
-            starts += [[sequence] for sequence in group] if started else [group]
-        return starts
+            if any(sequence.generated for sequence in group):
+                starts += [[sequence] for sequence in group if _needs_engine(sequence)]
+            else:
+                starts.append(group)
+        # Only a step brings an outcome, so one sequence runs even if all have ended.
+        return starts or [self.groups[0][:1]]
 
     def _fits(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.fingerprint != self._fingerprint:
@@ -136,21 +151,21 @@ class Generation:
             score_prompt=route.score_prompt,
         )
 
-    def _choices(self, index: int, sampling: Sampling) -> list[Sequence]:
+    def _room_after(self, prompt: list[int]) -> int:
         request, route, vocabulary = self._request, self._route, self._model.vocabulary
-        prompt = route.prompts[index]
         # A tokenizer may have added tokens for which the model has no embedding.
         check_token_ids([max(prompt, default=0)], vocabulary, route.prompt_param)
         allowed = tokens_allowed_apart if self._model.encoder_decoder else tokens_allowed
-        most = allowed(
+        room = allowed(
             len(prompt), request.token_limit, vocabulary.context_length, route.prompt_param
         )
-        sampling = replace(sampling, max_tokens=most)
-        if request.ignore_eos and route.new_constraint:
-            # Structured text cannot go on after EOS, so EOS is put off for as long as it can be.
-            sampling = replace(sampling, min_tokens=most)
+        check_min_tokens(request.min_tokens, room, vocabulary.context_length)
+        return room
+
+    def _choices(self, index: int, sampling: Sampling) -> list[Sequence]:
+        route = self._route
         # The choices share one list until the prompt is computed, when each takes a copy.
-        tokens = list(prompt)
+        tokens = list(route.prompts[index])
         return [
             Sequence(
                 tokens,
@@ -158,10 +173,16 @@ class Generation:
                 choice=index * route.candidates + candidate,
                 urgent=self.job.urgent,
                 adapter=self._adapter,
-                constraint=route.new_constraint() if route.new_constraint else None,
+                constraint=self._new_constraint(sampling),
             )
             for candidate in range(route.candidates)
         ]
+
+    def _new_constraint(self, sampling: Sampling) -> Constraint | None:
+        request, new = self._request, self._route.new_constraint
+        if new and request.ignore_eos:
+            return LateEnding(new(), sampling.stop_tokens.difference(request.stop_token_ids))
+        return new() if new else None
 
     def _outcome(self) -> Outcome:
         kept = [sequence for group in self.groups for sequence in self._best(group)]
@@ -183,7 +204,7 @@ class Generation:
 
     def _usage(self) -> dict[str, Any]:
         prompt_tokens = sum(group[0].prompt_length for group in self.groups)
-        cached_tokens = sum(group[0].cached_tokens or 0 for group in self.groups)
+        cached_tokens = sum(map(_cached_tokens, self.groups))
         completion_tokens = sum(sequence.generated for sequence in self.transcripts)
         return {
             "prompt_tokens": prompt_tokens,
@@ -211,6 +232,16 @@ class Generation:
             "system_fingerprint": self._fingerprint,
             "choices": choices,
         }
+
+
+def _needs_engine(sequence: Sequence) -> bool:
+    """After a replay. A checkpoint has no scores, and an error is told after a step."""
+    return not sequence.finish_reason or bool(sequence.unscored or sequence.error)
+
+
+def _cached_tokens(group: list[Sequence]) -> int:
+    """Those of the first choice that was computed."""
+    return next((each.cached_tokens for each in group if each.cached_tokens is not None), 0)
 
 
 def _mean_logprob(sequence: Sequence) -> float:

@@ -28,6 +28,16 @@ def tokens_allowed(prompt: int, wanted: int | None, context_length: int, param: 
     return allowed
 
 
+def check_min_tokens(min_tokens: int, room: int, context_length: int) -> None:
+    if min_tokens > room:
+        raise InvalidRequest(
+            f"The context length is {context_length} tokens, which leaves {room} to generate, "
+            f"but 'min_tokens' is {min_tokens}.",
+            param="min_tokens",
+            code="context_length_exceeded",
+        )
+
+
 def tokens_allowed_apart(prompt: int, wanted: int | None, context_length: int, param: str) -> int:
     """For an encoder-decoder, whose prompt and output each have the context to themselves."""
     tokens_allowed(prompt, 0, context_length, param)

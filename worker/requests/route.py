@@ -19,6 +19,8 @@ class Route(Protocol):
     """Sequences for each prompt."""
     top_logprobs: int | None
     score_prompt: bool
+    echoed_characters: int
+    """Of all the prompts together, if the choices repeat them."""
     starts_text: bool
     """Whether the output is a text of its own, and does not continue the prompt's."""
     end_tokens: frozenset[int]

@@ -55,6 +55,7 @@ class Transcript:
         self._keeps_stop = request.include_stop_str_in_output
         self._texts: list[str] = []
         self._read = sequence.prompt_length
+        self._finish_reason: FinishReason | None = None
 
     @property
     def whole(self) -> Piece:
@@ -72,8 +73,11 @@ class Transcript:
             if self._stops.matched:
                 sequence.finish_reason = "stop"
                 break
-        if sequence.finish_reason:
+        if sequence.finish_reason and not self._finish_reason:
             self._texts.append(self._stops.flush())
+            self._finish_reason = self._why_it_ended()
+            # Its mask and matcher would otherwise last until the request's last choice ends.
+            sequence.constraint = None
         return self._piece(first_position, first_text)
 
     def _spell(self, token: int, last: bool) -> bytes:
@@ -86,9 +90,9 @@ class Transcript:
     def _piece(self, first_position: int, first_text: int) -> Piece:
         offsets = self._speller.offsets[first_position - self.sequence.prompt_length :]
         text = "".join(self._texts[first_text:])
-        return Piece(text, range(first_position, self._read), offsets, self._finish_reason())
+        return Piece(text, range(first_position, self._read), offsets, self._finish_reason)
 
-    def _finish_reason(self) -> FinishReason | None:
+    def _why_it_ended(self) -> FinishReason | None:
         sequence = self.sequence
         if sequence.constraint and sequence.finish_reason == "stop":
             # `stop` promises structured output that is whole, which a caller's own stop may cut.
