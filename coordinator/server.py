@@ -17,6 +17,7 @@ from fastapi import FastAPI
 
 from coordinator.api.access import check_exposure
 from coordinator.api.app import create_app
+from coordinator.api.private import PrivateDoor
 from coordinator.api.wakeups import Wakeups
 from coordinator.api.webhooks import allow_webhooks
 from coordinator.chores import Chores
@@ -44,6 +45,8 @@ class Settings:
     """0 takes a free port."""
     allow_no_keys: bool = False
     """Serve beyond loopback even though no API key exists."""
+    private_key: str | None = field(default=None, repr=False)
+    """If given, only its holder and this process's own workers are let in."""
     data_dir: Path
     database_url: str | None = field(default=None, repr=False)
     """By default, a SQLite file in `data_dir`."""
@@ -79,6 +82,8 @@ class Coordinator:
 
     url: str
     """Where this machine reaches the coordinator. Set on entry."""
+    store: Store
+    """Open from entry to exit."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -91,7 +96,7 @@ class Coordinator:
             self.url = _url_of(listener)
 
             database_url = settings.database_url or sqlite_url(settings.data_dir)
-            store = Store.open(
+            store = self.store = Store.open(
                 database_url,
                 lease_seconds=settings.lease_seconds,
                 expected_models=settings.expected_models,
@@ -103,6 +108,8 @@ class Coordinator:
             app = create_app(
                 store, wakeups, host=settings.host, allow_no_keys=settings.allow_no_keys
             )
+            if settings.private_key:
+                app.add_middleware(PrivateDoor, settings.private_key)
             addresses = Addresses(settings.webhook_url, settings.webhook_allow)
             allow_webhooks(app, addresses)
 

@@ -1,15 +1,19 @@
 """Turning lines into a batch on a coordinator."""
 
+import json
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from coordinator.client import Client
 from coordinator.protocol.errors import InferqError
 from coordinator.protocol.records import Batch
 from coordinator.protocol.requests import URLS
 from inferq.inputs import Line
+from inferq.outages import outlast_outage
 
 POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 0.5
@@ -23,7 +27,11 @@ def pause_after(seconds_waited: float) -> None:
 
 
 def create_batch(
-    client: Client, source: Path, lines: Iterable[Line], metadata: Mapping[str, str] | None = None
+    client: Client,
+    source: Path,
+    lines: Iterable[Line],
+    metadata: Mapping[str, str] | None = None,
+    priority: int = 0,
 ) -> Batch:
     endpoint = None
     with tempfile.TemporaryFile() as upload:
@@ -36,13 +44,38 @@ def create_batch(
                 endpoint = line.url
         upload.seek(0)
         file = client.upload(upload, source.name.encode(errors="replace").decode())
-    return client.create_batch(file.id, endpoint or URLS[0], metadata, COMPLETION_WINDOW)
+    return client.create_batch(file.id, endpoint or URLS[0], metadata, COMPLETION_WINDOW, priority)
+
+
+def envelopes(client: Client, batch: Batch) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The lines of an accepted batch's input file, with their numbers."""
+    with tempfile.TemporaryFile() as file:
+        client.download(batch.input_file_id, file)
+        file.seek(0)
+        for number, text in enumerate(file, 1):
+            if text.strip():
+                yield number, json.loads(text)
+
+
+def unfinished_models(client: Client, batch: Batch) -> set[str]:
+    """The models of the lines that have no result yet. This reads the whole batch."""
+    while (batch := client.batch(batch.id)).status == "validating":
+        time.sleep(POLL_SECONDS)  # Until then, a line that will be refused looks unfinished.
+    if batch.ended:
+        return set()
+    ended = {result["custom_id"] for result in client.results(batch.id)}
+    return {
+        line["body"]["model"]
+        for _, line in envelopes(client, batch)
+        if line["custom_id"] not in ended
+    }
 
 
 def wait_until_accepted(client: Client, source: Path, batch: Batch) -> Batch:
     while batch.status == "validating":
         time.sleep(POLL_SECONDS)
-        batch = client.batch(batch.id)
+        advice = f"The batch is queued as {batch.id}."
+        batch = outlast_outage(partial(client.batch, batch.id), advice)
     raise_if_refused(source, batch)
     return batch
 

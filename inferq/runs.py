@@ -4,19 +4,19 @@ import hashlib
 import json
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from coordinator.protocol.errors import InferqError, Unavailable, Unreachable
 from coordinator.protocol.records import RUN_FIELD, Batch
-from inferq.batches import create_batch, pause_after, raise_if_refused
+from inferq.batches import create_batch, pause_after, raise_if_refused, unfinished_models
 from inferq.ledger import Ledger
+from inferq.outages import outlast_outage
 from inferq.progress import ProgressDisplay
 from inferq.terminal import say
 from inferq.venues import Venue
 from worker.options import WorkerOptions
 
-OUTAGE_SECONDS = 60
-"""How long a run outlasts a silent coordinator, which is enough for a restart."""
+_ADVICE = "Run again to resume."
 _MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "tokenizer.*", "chat_template.*")
 
 
@@ -98,21 +98,23 @@ def _earlier_batch(venue: Venue, key: str) -> Batch | None:
 
 def _follow(venue: Venue, batch: Batch, ledger: Ledger) -> tuple[Batch, float]:
     """Wait for the batch to end. Also returns the seconds during which a worker was at hand."""
+    unfinished = partial(unfinished_models, venue.client, batch)
+
+    def look() -> tuple[Batch, str | None]:
+        latest = venue.client.batch(batch.id)
+        return latest, None if latest.ended else venue.obstacle(ledger.models, unfinished)
+
     seconds = 0.0
     last_answer = time.monotonic()
     with ProgressDisplay() as display:
         while not batch.ended:
             pause_after(seconds)
-            try:
-                batch = venue.client.batch(batch.id)
-                obstacle = None if batch.ended else venue.obstacle(ledger.models)
-            except (Unreachable, Unavailable) as error:
-                if time.monotonic() - last_answer > OUTAGE_SECONDS:
-                    raise InferqError(f"{error} Run again to resume.") from None
-                display.show(batch, "Waiting for the coordinator")
-                continue
+            counts = batch.request_counts
+            batch, obstacle = outlast_outage(look, _ADVICE)
             now = time.monotonic()
-            seconds += 0 if obstacle else now - last_answer
+            # One model's lines may run while another's wait.
+            if not obstacle or batch.request_counts.completed > counts.completed:
+                seconds += now - last_answer
             last_answer = now
             display.show(batch, obstacle)
     return batch, seconds

@@ -1,21 +1,20 @@
 """Rows that were submitted travel in their batch's input file, so any machine can fetch them."""
 
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
 from coordinator.client import Client
 from coordinator.protocol.records import ROW_FIELD, Batch
-from inferq.batches import create_batch
+from inferq.batches import create_batch, envelopes
 from inferq.inputs import Line
 
 
-def submit_lines(client: Client, source: Path, lines: Iterator[Line]) -> Batch:
+def submit_lines(client: Client, source: Path, lines: Iterator[Line], priority: int) -> Batch:
     first = next(lines)
     metadata = {ROW_FIELD: "1"} if first.row else None
-    return create_batch(client, source, map(_with_row, chain([first], lines)), metadata)
+    return create_batch(client, source, map(_with_row, chain([first], lines)), metadata, priority)
 
 
 def has_rows(batch: Batch) -> bool:
@@ -23,13 +22,8 @@ def has_rows(batch: Batch) -> bool:
 
 
 def submitted_lines(client: Client, batch: Batch) -> Iterable[Line]:
-    with tempfile.TemporaryFile() as file:
-        client.download(batch.input_file_id, file)
-        file.seek(0)
-        for number, text in enumerate(file, 1):
-            if text.strip():
-                envelope = json.loads(text)
-                yield Line(number, "", envelope["custom_id"], row=envelope[ROW_FIELD])
+    for number, envelope in envelopes(client, batch):
+        yield Line(number, "", envelope["custom_id"], row=envelope[ROW_FIELD])
 
 
 def _with_row(line: Line) -> Line:

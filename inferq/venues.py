@@ -3,21 +3,28 @@
 import fcntl
 import shutil
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 from coordinator.client import Client
 from coordinator.protocol.errors import InferqError
 from coordinator.protocol.records import Worker
 from inferq.local_worker import LocalWorker
+from inferq.supervisor import Supervisor
 from worker.options import WorkerOptions
 
 PRIVATE_LEASE_SECONDS = 10
 """Short, so that after `kill -9` the old leases run out while the next worker loads its model."""
 WORKER_GRACE_SECONDS = 15
-"""How long a shared coordinator may lack a worker at the start: a script may start both at once."""
+"""How long a shared coordinator may lack a worker at the start, as a script may start both at once,
+and after a crash, as something may restart it."""
+
+Unfinished = Callable[[], Set[str]]
+"""Finds the models that still have lines to run. It is slow."""
+_Supply = Literal["ready", "loading", "absent", "crashed", "unloadable"]
 
 
 class Venue(Protocol):
@@ -26,7 +33,7 @@ class Venue(Protocol):
     def served_models(self, wanted: Set[str]) -> Set[str]:
         """The models that can run here. Raises if none of `wanted` is among them."""
 
-    def obstacle(self, wanted: Set[str]) -> str | None:
+    def obstacle(self, wanted: Set[str], unfinished: Unfinished | None = None) -> str | None:
         """What the run is waiting for, if anything. Raises if the wait would never end."""
 
 
@@ -40,6 +47,9 @@ class SharedVenue:
     def __init__(self, client: Client, dtype: str) -> None:
         self.client = client
         self._dtype = dtype
+        self._supplies: dict[str, tuple[_Supply, float]] = {}
+        """What each model has by way of workers, and since when."""
+        self._unfinished: Set[str] | None = None
 
     def served_models(self, wanted: Set[str]) -> Set[str]:
         deadline = time.monotonic() + WORKER_GRACE_SECONDS
@@ -54,49 +64,79 @@ class SharedVenue:
             f"the workers at {self.client.url} serve {', '.join(sorted(served)) or 'nothing'}. "
             "Start a worker, or queue the file with `inferq submit`.",
         )
-        for worker in self._workers(wanted):
+        for worker in self.client.workers():
+            if wanted.isdisjoint(worker.models):
+                continue
             dtype = worker.details.get("dtype", self._dtype)
             if worker.status == "ready" and self._dtype not in ("auto", dtype):
                 raise InferqError(f"--dtype is {self._dtype}, but {worker.id} runs in {dtype}.")
         return served
 
-    def obstacle(self, wanted: Set[str]) -> str | None:
-        # Spot machines come and go, so a lost worker is worth waiting for. A failed one is not.
-        workers = self._workers(wanted)
-        if any(worker.status == "ready" for worker in workers):
-            return None
-        if any(worker.status == "loading" for worker in workers):
-            return "Loading the model"
-        if workers and all(worker.status == "failed" for worker in workers):
-            raise InferqError(f"The workers at {self.client.url} failed: {workers[0].error}")
-        return "Waiting for a worker"
+    def obstacle(self, wanted: Set[str], unfinished: Unfinished | None = None) -> str | None:
+        workers, now = self.client.workers(), time.monotonic()
+        fleets = {model: [w for w in workers if model in w.models] for model in sorted(wanted)}
+        for model, fleet in fleets.items():
+            supply = _supply(fleet)
+            if model not in self._supplies or self._supplies[model][0] != supply:
+                self._supplies[model], self._unfinished = (supply, now), None
+        stuck = [model for model in fleets if self._supplies[model][0] != "ready"]
+        if stuck and len(wanted) > 1 and unfinished:
+            # A model's lines stand still while it has no worker, so the answer keeps until then.
+            if self._unfinished is None:
+                self._unfinished = unfinished()
+            stuck = [model for model in stuck if model in self._unfinished]
 
-    def _workers(self, wanted: Set[str]) -> list[Worker]:
-        return [worker for worker in self.client.workers() if not wanted.isdisjoint(worker.models)]
+        # Spot machines come and go, so a lost worker is worth waiting for. A failed one is not.
+        for model in stuck:
+            supply, since = self._supplies[model]
+            if supply == "unloadable" or (
+                supply == "crashed" and now - since >= WORKER_GRACE_SECONDS
+            ):
+                raise InferqError(
+                    f"The workers of {model!r} at {self.client.url} failed: "
+                    f"{fleets[model][0].error}"
+                )
+        for model in stuck:
+            if self._supplies[model][0] != "loading":
+                return f"Waiting for a worker of {model!r}"
+        return f"Loading {stuck[0]!r}" if stuck else None
+
+
+def _supply(fleet: list[Worker]) -> _Supply:
+    statuses = {worker.status for worker in fleet}
+    if "ready" in statuses:
+        return "ready"
+    if "loading" in statuses:
+        return "loading"
+    if statuses == {"failed"}:
+        # The newest comes first. A worker names its capabilities once it has loaded.
+        return "crashed" if fleet[0].capabilities else "unloadable"
+    return "absent"
 
 
 class PrivateVenue:
-    def __init__(self, client: Client, worker: LocalWorker, names: Set[str], log: Path) -> None:
+    def __init__(
+        self, client: Client, api_key: str, supervisor: Supervisor, names: Set[str]
+    ) -> None:
         self.client = client
-        self.worker = worker
+        self.api_key = api_key
+        self._supervisor = supervisor
         self._names = names
-        self._log = log
-        self._earlier_workers = {worker.id for worker in client.workers()}
+
+    @property
+    def worker(self) -> LocalWorker:
+        return self._supervisor.worker
 
     def served_models(self, wanted: Set[str]) -> Set[str]:
         return self._names
 
-    def obstacle(self, wanted: Set[str]) -> str | None:
-        code = self.worker.exit_code  # Read first: a worker gives its reason before it exits.
-        ours = [w for w in self.client.workers() if w.id not in self._earlier_workers]
-        if ours and ours[0].status == "failed" and ours[0].error:
-            raise InferqError(ours[0].error)
-        if code is not None:
-            ending = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
-            raise InferqError(f"The worker {ending}; see {self._log}. Run again to resume.")
-        if ours and (missing := ours[0].details.get("waiting_for")):
+    def obstacle(self, wanted: Set[str], unfinished: Unfinished | None = None) -> str | None:
+        if not self._supervisor.check():
+            raise InferqError("The worker was told to stop. Run again to resume.")
+        record = self._supervisor.record()
+        if record and (missing := record.details.get("waiting_for")):
             return f"Waiting for {missing}"
-        return None if ours and ours[0].status != "loading" else "Loading the model"
+        return None if record and record.status == "ready" else "Loading the model"
 
 
 @contextmanager
@@ -116,25 +156,30 @@ def private_venue(
             shutil.rmtree(folder / "queue")
         log = stack.enter_context(log_path.open("ab"))
         preload = [] if options.upstream else ["torch"]
-        worker = stack.enter_context(LocalWorker(options, log, preload))
+        start = partial(LocalWorker, options, log, preload)
+        supervisor = stack.enter_context(
+            Supervisor(start, f" See {log_path}. Run again to resume.")
+        )
 
         # Imported only now, side by side with the worker's imports.
         from loguru import logger
 
         from coordinator.server import Coordinator, Settings
+        from coordinator.store.keys import new_secret
         from worker.logs import start_logging
 
         sink = start_logging(options.log_level, stack.enter_context(log_path.open("a")))
         stack.callback(logger.remove, sink)
+        key = new_secret()
         settings = Settings(
             host="127.0.0.1",
             port=0,
+            private_key=key,
             data_dir=folder / "queue",
             lease_seconds=PRIVATE_LEASE_SECONDS,
         )
         coordinator = stack.enter_context(Coordinator(settings))
-        stack.callback(worker.stop)  # Before the coordinator, which takes its work back.
-        client = stack.enter_context(Client(coordinator.url))
-        venue = PrivateVenue(client, worker, set(options.names), log_path)
-        worker.connect(coordinator.url)
-        yield venue
+        stack.callback(supervisor.stop)  # Before the coordinator, which takes its work back.
+        client = stack.enter_context(Client(coordinator.url, key))
+        supervisor.connect(coordinator)
+        yield PrivateVenue(client, key, supervisor, set(options.names))

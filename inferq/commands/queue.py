@@ -25,6 +25,12 @@ def submit(
     model: Annotated[
         str | None, option("--model", metavar="M", help="The model for lines that name none.")
     ] = None,
+    priority: Annotated[
+        int,
+        option(
+            "--priority", min=-(2**31), max=2**31 - 1, metavar="N", help="A higher one runs sooner."
+        ),
+    ] = 0,
     url: Url = DEFAULT_URL,
     json: Json = False,
 ) -> None:
@@ -34,7 +40,7 @@ def submit(
 
     file, lines = open_input(model)
     with connect(url) as client:
-        batch = wait_until_accepted(client, file, submit_lines(client, file, lines))
+        batch = wait_until_accepted(client, file, submit_lines(client, file, lines, priority))
     _print_new(batch, json)
 
 
@@ -68,7 +74,6 @@ def results(
     """Print a batch's results so far, or a job's reply."""
     from coordinator.protocol.errors import InferqError
     from coordinator.protocol.records import Job
-    from inferq.batches import POLL_SECONDS
     from inferq.ledger import Ledger
     from inferq.outputs import check_writable, output_format, write_ledger, write_results
     from inferq.submissions import has_rows, submitted_lines
@@ -77,16 +82,14 @@ def results(
     check_writable(output)
     with connect(url) as client:
         record = _find(client, id)
+        if wait:
+            record = _wait_for_end(client, record)
         if isinstance(record, Job):
-            job = client.wait(id) if wait else record
-            if job.result is None:
-                reason = f": {job.error.message}" if job.error else "."
-                raise InferqError(f"The job's status is {job.status}{reason}")
-            write_results(output, [job.result])
+            if record.result is None:
+                reason = f": {record.error.message}" if record.error else "."
+                raise InferqError(f"The job's status is {record.status}{reason}")
+            write_results(output, [record.result])
             return
-        while wait and not record.ended:
-            time.sleep(POLL_SECONDS)
-            record = client.batch(id)
         if record.status == "failed":
             raise InferqError(f"The batch failed before any work; `inferq status {id}` says why.")
         if has_rows(record) and not json:
@@ -152,6 +155,21 @@ def _find(client: "Client", id: str) -> "Batch | Job":
             return client.job(id)
         except NotFound:
             raise NotFound(f"No batch or job has the id {id!r}.") from None
+
+
+def _wait_for_end(client: "Client", record: "Batch | Job") -> "Batch | Job":
+    from coordinator.protocol.records import Job
+    from inferq.batches import pause_after
+    from inferq.outages import outlast_outage
+
+    def look() -> "Batch | Job":
+        return client.job(record.id) if isinstance(record, Job) else client.batch(record.id)
+
+    start = time.monotonic()
+    while not record.ended:
+        pause_after(time.monotonic() - start)
+        record = outlast_outage(look, "Run again to go on waiting.")
+    return record
 
 
 def _print_new(batch: "Batch", json: bool) -> None:

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -84,14 +85,15 @@ def serve(
 ) -> None:
     """Run a coordinator; with --model, a local worker too."""
     from inferq.local_worker import LocalWorker
+    from inferq.supervisor import Supervisor
 
     # Being told to stop is a server's normal end.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        local = stack.enter_context(LocalWorker(options)) if options else None
+        local = stack.enter_context(Supervisor(partial(LocalWorker, options))) if options else None
 
         # Imported only now, side by side with the worker's imports.
-        from coordinator.protocol.errors import InferqError
+        from coordinator.protocol.errors import Unavailable
         from coordinator.server import Coordinator, Settings
         from inferq.terminal import say
         from worker.logs import start_logging
@@ -118,11 +120,12 @@ def serve(
         say(f"Serving on {coordinator.url}")
         if local:
             stack.callback(local.stop)  # Before the coordinator, which takes its work back.
-            local.connect(coordinator.url)
-        # A local worker that was told to break exits with 0, and the coordinator carries on.
-        while not (local and local.exit_code):
+            local.connect(coordinator)
+        while True:
             time.sleep(0.25)
-        raise InferqError(f"The local worker failed with exit code {local.exit_code}.")
+            if local:
+                with suppress(Unavailable):  # The database's outage only delays a restart.
+                    local.check()  # If the worker was told to break, the coordinator carries on.
 
 
 def chores(

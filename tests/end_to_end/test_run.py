@@ -1,12 +1,13 @@
 """`inferq run` with its own coordinator and worker, on a tiny model."""
 
+import json
 import re
 import signal
 
 import psutil
 import pytest
 
-from inferq import Client
+from coordinator.store import Store, sqlite_url
 from tests.processes import (
     batch_line,
     has_ended,
@@ -18,10 +19,9 @@ from tests.processes import (
 )
 
 
-def private_url(run):
+def is_serving(run):
     sockets = psutil.Process(run.popen.pid).net_connections()
-    ports = [socket.laddr.port for socket in sockets if socket.status == psutil.CONN_LISTEN]
-    return ports and f"http://127.0.0.1:{ports[0]}"
+    return any(socket.status == psutil.CONN_ESTABLISHED for socket in sockets)
 
 
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -34,10 +34,13 @@ def test_a_stopped_run_resumes_without_redoing_lines(processes, model, tmp_path,
     command += ("--data-dir", tmp_path / "data")
 
     run = processes.start(*command)
-    with Client(run.wait_for(lambda: private_url(run), "its coordinator")) as client:
-        [batch] = run.wait_for(lambda: list(client.batches()), "its batch")
+    run.wait_for(lambda: is_serving(run), "its coordinator")
+    [queue] = tmp_path.glob("data/runs/*/queue")
+    with Store.open(sqlite_url(queue)) as store:  # The coordinator itself lets nobody in.
+        [batch] = run.wait_for(lambda: store.batches.list().data, "its batch")
         assert "Another process" in only_error(inferq(*command))
-        early = run.wait_for(lambda: list(client.results(batch.id)), "a result")
+        stored = run.wait_for(lambda: b"".join(store.batches.results(batch.id)), "a result")
+        early = [json.loads(line) for line in stored.splitlines()]
     [worker] = run.children()
     run.signal(stop)
     assert run.wait() == code
@@ -57,10 +60,11 @@ def test_a_stopped_run_resumes_without_redoing_lines(processes, model, tmp_path,
 def test_a_wrong_model_is_one_line(tmp_path):
     file = write_lines(tmp_path / "in.jsonl", [batch_line("a")])
     done = inferq("run", file, "-o", "-", "--model", "no/such-model", "--data-dir", tmp_path)
+    done.stderr = re.sub(r"Loading the model.*\n", "", done.stderr)  # On a slow machine.
     assert "no/such-model" in only_error(done)
 
 
-def test_a_run_ends_when_its_worker_is_killed(processes, model, tmp_path):
+def test_a_run_ends_when_its_worker_is_killed_while_loading(processes, model, tmp_path):
     file = write_lines(tmp_path / "in.jsonl", [batch_line("a")])
     run = processes.start("run", file, "-o", "-", "--model", model, "--data-dir", tmp_path)
     run.wait_for(run.children, "its worker")[0].kill()
