@@ -96,18 +96,19 @@ def _update(path: str, layer: Any) -> OutputUpdate | WeightUpdate:
     scale, base = layer.scaling[_NAME], layer.get_base_layer()
     if not math.isfinite(scale):
         raise LoadError(f"the alpha of {_plain(path)} is not a finite number")
-    if type(layer) is Linear:
+    kind: type = type(layer)
+    if kind is Linear:
         down, up = layer.lora_A[_NAME], layer.lora_B[_NAME]
         bias = None if up.bias is None else up.bias * scale
         return OutputUpdate(down.weight.detach(), up.weight * scale, bias)
-    if type(layer) is ParamWrapper:
+    if kind is ParamWrapper:
         if layer.get_param().ndim == 3:
             left, right, _ = layer.get_delta_factors(_NAME)
         else:
             left, right = layer.lora_B[_NAME].weight[None], layer.lora_A[_NAME].weight[None]
         return WeightUpdate(layer.parameter_name, left.detach(), right.detach(), scale)
     # Other subclasses, such as OPT's positions, take something else than the rows to look up.
-    if type(layer) is Embedding and (type(base) is nn.Embedding or hasattr(base, "embed_scale")):
+    if kind is Embedding and (type(base) is nn.Embedding or hasattr(base, "embed_scale")):
         down, up = layer.lora_embedding_A[_NAME], layer.lora_embedding_B[_NAME]
         return OutputUpdate(down.detach(), up * scale, looks_up=True)
     raise LoadError(f"LoRA on {type(base).__name__} layers ({_plain(path)}) is not supported")

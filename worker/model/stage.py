@@ -90,8 +90,9 @@ def check_separable(model: PreTrainedModel, span: Span) -> None:
             model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False)
     span.incoming = None
     plain = all(isinstance(output, Tensor) for output in outputs)
+    same = plain and torch.allclose(outputs[0], outputs[1], atol=1e-3)
     shares_kv = getattr(model.config.get_text_config(), "num_kv_shared_layers", 0)
-    if shares_kv or not plain or not (span.is_first or torch.allclose(*outputs, atol=1e-3)):
+    if shares_kv or not plain or not (span.is_first or same):
         raise LoadError("its layers share more than hidden states, so --stage cannot split it")
 
 
