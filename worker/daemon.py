@@ -17,7 +17,7 @@ from coordinator.protocol.work import Assignment, Outcome, WorkerState
 from worker.backends.interface import Backend, Joining, PipelineBroken
 from worker.exchange import Exchange
 from worker.logs import start_logging
-from worker.options import WorkerOptions
+from worker.options import STOP_SIGNALS, WorkerOptions
 from worker.watchdog import Watchdog
 
 _PATIENCE_SECONDS = 10.0
@@ -44,7 +44,7 @@ def load_backend(options: WorkerOptions) -> Backend:
 def run_worker(
     url: str, options: WorkerOptions, api_key: str | None = None, load: Load = load_backend
 ) -> int:
-    """Work until `break`, SIGTERM or SIGINT, and give the exit code. Needs the main thread."""
+    """Work until `break` or a stop signal, and give the exit code. Needs the main thread."""
     start_logging(options.log_level)
     return _Daemon(url, options, api_key).run(load)
 
@@ -58,6 +58,8 @@ class _Daemon:
         self._options = options
         self._id = f"worker-{uuid.uuid4().hex[:12]}"
         self._whereabouts = {"host": socket.gethostname(), "pid": os.getpid()}
+        if launch := os.environ.get("INFERQ_LAUNCH"):  # By this a launcher knows its worker.
+            self._whereabouts["launch"] = launch
         state = WorkerState(status="loading", models=options.names, details=self._whereabouts)
         self._client = WorkerClient(url, self._id, api_key)
         self._watchdog = Watchdog(options.stall_seconds, self._on_stall)
@@ -90,7 +92,7 @@ class _Daemon:
     def _load(self, load: Load) -> Backend:
         self._loading = True
         try:
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in STOP_SIGNALS:
                 signal.signal(number, self._on_signal)
             self._exchange.start()
             logger.info("{} is loading {}", self._id, self._options.model)

@@ -1,6 +1,7 @@
 """How a worker is set up. Free of torch, so that the command line can build it at once."""
 
 import re
+import signal
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from typing import NamedTuple
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 DEFAULT_GPU_SHARE = 0.9
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+"""Each has a worker hand its work back and leave. Slurm sends a SIGUSR ahead of a time limit."""
 
 _FLAGS = {
     "served_names": "--served-name",

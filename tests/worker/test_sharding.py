@@ -149,8 +149,8 @@ class TestOnePairOfRanks:
 
     def test_only_rank_0_obeys_signals(self, ranks, tmp_path):
         assert os.getsid(ranks.other.pid) != os.getsid(0)
-        ranks.other.send_signal(signal.SIGINT)
-        ranks.other.send_signal(signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+            ranks.other.send_signal(number)
         options = save("llama", tmp_path)
         assert_same_answers(options, ranks.load(replace(options, world_size=2))[1])
 

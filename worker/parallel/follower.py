@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
-from worker.options import Adapter, Stage, WorkerOptions
+from worker.options import STOP_SIGNALS, Adapter, Stage, WorkerOptions
 
 LOAD, STEP = b"L", b"S"
 """The first byte of an order."""
@@ -36,7 +36,7 @@ def decode_options(data: bytes) -> WorkerOptions:
 
 def main(channel: int, folder: str, rank: int, ranks: int, device: str, threads: int) -> None:
     # Slurm and systemd signal every process of a job, but rank 0 needs us to finish its step.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     leader, orders = Connection(channel), SimpleQueue[bytes]()
     os.set_inheritable(channel, False)
