@@ -17,6 +17,10 @@ import psutil
 INFERQ = (sys.executable, "-m", "inferq")
 PATIENCE_SECONDS = 180
 
+# A shell starts background commands with SIGINT ignored, and children would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def environment(**extra):
     """The test's environment, without the developer's own inferq settings."""
@@ -67,8 +71,6 @@ class Process:
                 stderr=log,
                 env=environment(**variables),
                 start_new_session=True,
-                # A shell starts background commands with SIGINT ignored, and children inherit that.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property
