@@ -7,6 +7,7 @@ question that one of their sentences answers. docs/performance.md has the method
 import argparse
 import json
 import random
+import os
 import subprocess
 import sys
 import tempfile
@@ -83,6 +84,7 @@ def through_inferq(folder: Path, task: str, model: str) -> dict[str, Any]:
     ) as venue:
         while venue.obstacle({model}):
             time.sleep(POLL_SECONDS)
+        os.environ["OPENAI_API_KEY"] = venue.api_key  # Where the harness looks for it.
         settings = f"model={model},base_url={venue.client.url}/v1/completions,num_concurrent=4"
         run = run_harness(
             folder, task, "local-completions", "--model_args", settings, "--batch_size", "16"
