@@ -61,6 +61,8 @@ class Settings:
     webhook_secret: str | None = field(default=None, repr=False)
     retention_seconds: float | None = None
     """How long what has ended is kept. By default, for ever."""
+    launchers: Path | None = None
+    """The TOML file that says which workers to start on demand."""
 
     def __post_init__(self) -> None:
         if not self.host:  # To a socket, this would mean every interface.
