@@ -11,6 +11,7 @@ from coordinator.api.parsing import Body, PageQuery, Query, idempotency_key, rea
 from coordinator.api.services import Injected
 from coordinator.api.webhooks import check_webhook
 from coordinator.protocol.records import Batch, Page
+from coordinator.store.waiting import explain
 
 router = APIRouter(prefix="/v1/batches")
 
@@ -49,12 +50,16 @@ async def create_batch(request: Request, services: Injected) -> Batch:
 @router.get("")
 def list_batches(request: Request, services: Injected) -> Page[Batch]:
     query = read_query(request, PageQuery)
-    return services.store.batches.list(after=query.after, limit=query.limit)
+    page = services.store.batches.list(after=query.after, limit=query.limit)
+    explain(services.store, page.data)
+    return page
 
 
 @router.get("/{batch_id}")
 def get_batch(batch_id: str, services: Injected) -> Batch:
-    return services.store.batches.get(batch_id)
+    batch = services.store.batches.get(batch_id)
+    explain(services.store, [batch])
+    return batch
 
 
 @router.post("/{batch_id}/cancel")

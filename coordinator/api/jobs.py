@@ -26,6 +26,8 @@ from coordinator.protocol.fields import invalid
 from coordinator.protocol.records import Job, JobStatus, Page
 from coordinator.protocol.requests import EMBEDDINGS_URL, URLS, check_url
 from coordinator.protocol.work import MAX_POLL_SECONDS
+from coordinator.store import Store
+from coordinator.store.waiting import explain
 
 router = APIRouter()
 
@@ -56,19 +58,28 @@ async def submit_job(request: Request, services: Injected) -> Job:
 @router.get("/v1/jobs")
 def list_jobs(request: Request, services: Injected) -> Page[Job]:
     query = read_query(request, JobsQuery)
-    return services.store.jobs.list(after=query.after, limit=query.limit, status=query.status)
+    page = services.store.jobs.list(after=query.after, limit=query.limit, status=query.status)
+    explain(services.store, page.data)
+    return page
 
 
 @router.get("/v1/jobs/{job_id}")
 async def get_job(job_id: str, request: Request, services: Injected) -> Job:
     query = read_query(request, JobQuery)
     deadline = asyncio.get_running_loop().time() + query.wait
-    with services.wakeups.for_job(job_id, request.receive) as waiter:
-        job = await run_in_threadpool(services.store.jobs.get, job_id)
-        if job.ended or not query.wait:
-            return job
-        await waiter.wait(deadline)
-    return await run_in_threadpool(services.store.jobs.get, job_id)
+    if query.wait:
+        with services.wakeups.for_job(job_id, request.receive) as waiter:
+            job = await run_in_threadpool(services.store.jobs.get, job_id)
+            if job.ended:
+                return job
+            await waiter.wait(deadline)
+    return await run_in_threadpool(_explained_job, services.store, job_id)
+
+
+def _explained_job(store: Store, job_id: str) -> Job:
+    job = store.jobs.get(job_id)
+    explain(store, [job])
+    return job
 
 
 @router.post("/v1/jobs/{job_id}/cancel")

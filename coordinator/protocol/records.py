@@ -25,6 +25,31 @@ ROW_FIELD = "inferq_row"
 RUN_FIELD = "inferq_run"
 """In a batch's metadata: the name by which `inferq run` finds it again."""
 
+WaitingCode = Literal[
+    "load_failed",
+    "worker_crashed",
+    "launch_backoff",
+    "no_worker",
+    "no_capability",
+    "worker_lost",
+    "draining",
+    "launch_pending",
+    "launching",
+    "not_joined",
+    "loading",
+    "runs_alone",
+    "queued",
+    "validating",
+]
+"""The gravest first."""
+
+
+class Waiting(BaseModel):
+    """Why work is not running. Of several reasons, `code` is the gravest, and `message` has all."""
+
+    code: WaitingCode
+    message: str
+
 
 class Job(BaseModel):
     id: str
@@ -40,6 +65,7 @@ class Job(BaseModel):
     custom_id: str | None = None
     result: dict[str, Any] | None = None
     error: ErrorDetail | None = None
+    waiting: Waiting | None = None
 
     @property
     def ended(self) -> bool:
@@ -114,6 +140,7 @@ class Batch(BaseModel):
     request_counts: RequestCounts = RequestCounts()
     usage: BatchUsage = BatchUsage()
     metadata: dict[str, str] | None = None
+    waiting: Waiting | None = None
 
     @property
     def ended(self) -> bool:
