@@ -64,7 +64,7 @@ def test_a_batch_that_cannot_be_retried_says_why(client, sdk, model_name):
         client.retry_batch(ended(client, start(client, b"{oops")).id)
     old = ended(client, start(client, batch_file(model_name, [5])))
     sdk.files.delete(old.input_file_id)
-    stored = sdk.files.list().data
+    stored = sdk.files.list(purpose="batch").data
     with pytest.raises(Conflict, match=f"{old.input_file_id} was deleted"):
         client.retry_batch(old.id)
-    assert sdk.files.list().data == stored
+    assert sdk.files.list(purpose="batch").data == stored
