@@ -48,7 +48,12 @@ class Chores:
         hand_over: Callable[[], bool] = lambda: False,
     ) -> None:
         """`hand_over` offers the common steps to another process, and says whether one is on it."""
-        self._own_steps = [store.upkeep.reclaim_leases, *own_steps]
+        self._own_steps = [
+            store.upkeep.reclaim_leases,
+            store.statistics.add_up,
+            store.statistics.sample,
+            *own_steps,
+        ]
         self._all_steps = [*self._own_steps, *common_steps(store)]
         self._hand_over = hand_over
         self._idle_seconds = min(1.0, store.lease_seconds / 4)

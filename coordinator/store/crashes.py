@@ -5,37 +5,61 @@ whose jobs run alone. There it takes two more to fail it, since a preempted mach
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, select, update
 
 from coordinator.protocol.errors import ApiError
 from coordinator.protocol.work import MAX_HELD_JOBS
+from coordinator.store.bulk import insert_rows
 from coordinator.store.database import Transaction
+from coordinator.store.encoding import encode_leniently
 from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.history_tables import attempts
+from coordinator.store.news import Note
 from coordinator.store.queues import OPEN_QUEUES, adjust_waiting, isolation_queue
 from coordinator.store.results import Ending
 from coordinator.store.tables import Record, jobs, queues
+from coordinator.store.tallies import count_taken_back
 
 CRASHES_TO_ISOLATE = 2
 CRASHES_TO_FAIL = CRASHES_TO_ISOLATE + 2
 
+_ATTEMPT_COLUMNS = ("job_id", "number", "worker_id", "started_at", "ended_at", "outcome", "reason")
+_KEPT_REASON_CHARACTERS = 300
+_ISOLATED = "The job was on board at repeated crashes, and will run alone."
+_FAILED = "The job has failed: it crashed its worker repeatedly, also when it ran alone."
+
 
 def release(
-    tx: Transaction, worker_id: str, *only: ColumnElement[bool], crash: str | None = None
+    tx: Transaction,
+    worker_id: str,
+    *only: ColumnElement[bool],
+    crash: str | None = None,
+    lost: bool = False,
 ) -> None:
     """Put a worker's jobs back in their old places. A `crash`, the reason, counts against them."""
-    held = JOBS_TO_END.where(jobs.c.worker_id == worker_id, *only).with_for_update()
+    locked = JOBS_TO_END.where(jobs.c.worker_id == worker_id, *only).with_for_update()
+    held = tx.connection.execute(locked).all()
+    if not held:
+        return
+    outcome = "worker_lost" if lost else "handed_back" if crash is None else "crashed"
+    _record_attempts(tx, held, outcome, None if lost else crash)
     counted = int(crash is not None)
     by_queue: dict[int, list[str]] = defaultdict(list)
     suspects: dict[int, list[str]] = defaultdict(list)
     culprits: list[Record] = []
-    for job in tx.connection.execute(held).all():
+    for job in held:
         if job.crashes + counted >= CRASHES_TO_FAIL:
             culprits.append(job)
+            tx.news.notes.append(Note("ERROR", _FAILED, worker_id, job.id))
         elif counted and job.crashes + counted == CRASHES_TO_ISOLATE:
             suspects[job.queue_id].append(job.id)
+            tx.news.notes.append(Note("WARNING", _ISOLATED, worker_id, job.id))
         else:
             by_queue[job.queue_id].append(job.id)
+    failed = {job.id for job in culprits}
+    count_taken_back(tx, held, [job for job in held if job.id not in failed], outcome)
     if suspects:
         of_suspects = select(queues).where(queues.c.id.in_(suspects)).order_by(queues.c.id)
         for queue in tx.connection.execute(of_suspects).all():
@@ -48,6 +72,22 @@ def release(
         end_jobs(tx, [(job, ending) for job in culprits])
 
 
+def _record_attempts(
+    tx: Transaction, held: Sequence[Record], outcome: str, crash: str | None
+) -> None:
+    reason = encode_leniently(crash[:_KEPT_REASON_CHARACTERS]) if crash else None
+    ending = (int(tx.now), outcome, reason)
+    rows = [(job.id, job.attempts, job.worker_id, int(job.started_at), *ending) for job in held]
+    insert_rows(tx.connection, attempts, _ATTEMPT_COLUMNS, rows)
+
+    worker_id, words = held[0].worker_id, outcome.replace("_", " ")
+    level = "INFO" if outcome == "handed_back" else "WARNING"
+    tx.news.notes.append(Note(level, f"Leases taken back: {len(held)} ({words}).", worker_id))
+    for job in held:
+        message = f"Attempt {job.attempts} is over ({words})."
+        tx.news.notes.append(Note("DEBUG", message, worker_id, job.id))
+
+
 def _requeue(tx: Transaction, by_queue: dict[int, list[str]], crashes: int) -> None:
     for queue_id, job_ids in by_queue.items():
         tx.connection.execute(
@@ -58,6 +98,8 @@ def _requeue(tx: Transaction, by_queue: dict[int, list[str]], crashes: int) -> N
                 queue_id=queue_id,
                 worker_id=None,
                 lease_ends_at=None,
+                queued_at=tx.now,
+                started_at=None,
                 crashes=jobs.c.crashes + crashes,
             )
         )

@@ -7,12 +7,14 @@ from typing import Any
 from sqlalchemy import delete, insert, select, update
 
 from coordinator.store.bulk import among, insert_rows
+from coordinator.store.causes import count_causes
 from coordinator.store.database import Transaction
 from coordinator.store.files import publish_results
 from coordinator.store.queues import adjust_waiting
 from coordinator.store.results import Ending, result_line
 from coordinator.store.streams import page_rows
 from coordinator.store.tables import Record, batches, checkpoints, jobs, results, stream_pages
+from coordinator.store.tallies import count_endings
 
 # What `end_jobs` must know of a job.
 JOBS_TO_END = select(
@@ -25,9 +27,11 @@ JOBS_TO_END = select(
     jobs.c.custom_id,
     jobs.c.crashes,
     jobs.c.checkpoint_tokens,
+    jobs.c.queued_at,
+    jobs.c.started_at,
 )
 
-_RESULT_COLUMNS = ("job_id", "batch_id", "number", "status_code", "size", "body")
+_RESULT_COLUMNS = ("job_id", "batch_id", "number", "status_code", "size", "body", "cause")
 
 # A batch stays `finalizing` only while its unfinished lines are being expired.
 _FINAL_STATUS = {"in_progress": "completed", "cancelling": "cancelled", "finalizing": "expired"}
@@ -52,17 +56,24 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
         tx.connection.execute(
             update(jobs)
             .where(among(tx.connection, jobs.c.id, job_ids))
-            .values(status=status, worker_id=None, lease_ends_at=None, ended_at=int(tx.now))
+            .values(
+                status=status,
+                worker_id=None,
+                last_worker_id=jobs.c.worker_id,
+                lease_ends_at=None,
+                ended_at=int(tx.now),
+            )
         )
     if checkpointed := [job.id for job, _ in endings if job.checkpoint_tokens is not None]:
         tx.connection.execute(delete(checkpoints).where(checkpoints.c.job_id.in_(checkpointed)))
+    count_endings(tx, endings)
     adjust_waiting(tx, dequeued)
 
     rows = []
     pages: list[dict[str, Any]] = []
     for job, ending in by_batch.pop(None, []):
         tx.news.ended_jobs.add(job.id)
-        rows.append(_result_row(job, ending, None))
+        rows.append(_result_row(job, ending))
         pages += page_rows(job.id, ending.chunks)
     if pages:
         tx.connection.execute(insert(stream_pages), pages)
@@ -70,7 +81,9 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
         batch = _count_lines(tx, batch_id, lines)
         # Numbers are given under the batch row's lock, so they commit in order and without gaps.
         first = batch.completed + batch.failed - len(lines) + 1
-        rows += [_result_row(*line, number) for number, line in enumerate(lines, start=first)]
+        causes = count_causes(tx, batch_id, lines)
+        for number, (job, ending) in enumerate(lines, start=first):
+            rows.append(_result_row(job, ending, number, causes.get(job.id) if causes else None))
         finish_batch_if_done(tx, batch)
     insert_rows(tx.connection, results, _RESULT_COLUMNS, rows)
 
@@ -108,5 +121,7 @@ def _count_lines(tx: Transaction, batch_id: str, lines: Sequence[tuple[Record, E
     ).one()
 
 
-def _result_row(job: Record, ending: Ending, number: int | None) -> tuple[Any, ...]:
-    return job.id, job.batch_id, number, ending.status_code, len(ending.body), ending.body
+def _result_row(
+    job: Record, ending: Ending, number: int | None = None, cause: int | None = None
+) -> tuple[Any, ...]:
+    return job.id, job.batch_id, number, ending.status_code, len(ending.body), ending.body, cause

@@ -21,7 +21,7 @@ _TAIL_BYTES = 192
 
 _JOB_COLUMNS = (
     *("id", "queue_id", "position", "size", "batch_id", "custom_id"),
-    *("status", "attempts", "crashes", "created_at"),
+    *("status", "attempts", "crashes", "created_at", "queued_at"),
 )
 # Seeds are no secret, and the system's randomness would cost a call for each line.
 _SEEDS = random.Random()
@@ -89,7 +89,7 @@ def add_jobs(tx: Transaction, new: Sequence[NewJob]) -> None:
         return
     counts = Counter(job.queue for job in new if job.queue)
     queue_ids = {key: add_to_queue(tx, key, count) for key, count in counts.items()}
-    fresh = ("submitted", 0, 0, int(tx.now))
+    fresh = ("submitted", 0, 0, int(tx.now), tx.now)
     rows = []
     bodies = []
     for job_id, queue, body, seed, position, batch_id, custom_id in new:

@@ -86,6 +86,7 @@ def claim(
                 attempts=jobs.c.attempts + 1,
                 worker_id=claimant.worker_id,
                 lease_ends_at=lease_ends_at,
+                started_at=tx.now,
             )
         )
         turns.save()

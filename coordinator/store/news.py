@@ -15,6 +15,15 @@ class Chunks(NamedTuple):
     encoded: list[bytes]
 
 
+class Note(NamedTuple):
+    """A line for the log. It holds nothing that a user wrote, nor a reason that may quote one."""
+
+    level: str
+    message: str
+    worker: str
+    job: str | None = None
+
+
 @dataclass
 class News:
     """Only ever a hint: the store has the truth, and in the end every chunk."""
@@ -31,6 +40,8 @@ class News:
     """Workers that were told to break, or some of whose leases ended."""
     chores: bool = False
     """There is background work to do."""
+    notes: list[Note] = field(default_factory=list, compare=False)
+    """Logged by the process that committed them, and by no other."""
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

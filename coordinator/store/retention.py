@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from sqlalchemy import delete, exists, func, insert, select, text, update
 
 from coordinator.store.database import Database, Transaction
+from coordinator.store.history_tables import causes
 from coordinator.store.retention_tables import deleted_batches
 from coordinator.store.tables import batches, files, jobs, lanes, metadata, queues, results, workers
 from coordinator.store.webhook_tables import RETRY_SECONDS, deliveries
@@ -68,6 +69,7 @@ class Retention:
             if run(delete(batches).where(batches.c.id == batch.id)).rowcount:
                 run(insert(deleted_batches).values(id=batch.id))
                 run(delete(files).where(files.c.id.in_([id for id in batch[1:] if id])))
+                run(delete(causes).where(causes.c.batch_id == batch.id))
                 run(delete(deliveries).where(deliveries.c.batch_id == batch.id))
         return True
 

@@ -3,16 +3,20 @@
 from collections.abc import Callable, Collection
 from typing import Self
 
+from loguru import logger
+
 from coordinator.store.batches import Batches
 from coordinator.store.database import Database
 from coordinator.store.expected import ExpectedModels
 from coordinator.store.files import Files
+from coordinator.store.history import History
 from coordinator.store.ingest import Ingest
 from coordinator.store.jobs import Jobs
 from coordinator.store.news import News
 from coordinator.store.pulse import Pulse
 from coordinator.store.simple import SimpleWorkers
 from coordinator.store.stages import Stages
+from coordinator.store.statistics import Statistics
 from coordinator.store.streams import Streams
 from coordinator.store.upkeep import Upkeep
 from coordinator.store.workers import Workers
@@ -37,6 +41,9 @@ class Store:
         self.simple = SimpleWorkers(database)
         self.ingest = Ingest(database)
         self.upkeep = Upkeep(database, self.pulse, lease_seconds)
+        self.history = History(database)
+        self.statistics = Statistics(database)
+        self.subscribe(_log_notes)
 
     @classmethod
     def open(
@@ -62,3 +69,9 @@ class Store:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _log_notes(news: News) -> None:
+    for note in news.notes:
+        ids = {"worker": note.worker} | ({"job": note.job} if note.job else {})
+        logger.bind(**ids).log(note.level, "{}", note.message)

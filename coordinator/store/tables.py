@@ -160,7 +160,10 @@ jobs = Table(
     Column("worker_id", Id),  # set exactly while the job is running
     Column("lease_ends_at", Double),  # only for simple workers, which have no row to renew
     Column("created_at", BigInteger, nullable=False),
+    Column("queued_at", Double, nullable=False),  # when it last began to wait
+    Column("started_at", Double),  # of the attempt that is running, or that ended it
     Column("ended_at", BigInteger),
+    Column("last_worker_id", Id),  # which held it when it ended
     _partial_index("jobs_waiting", "queue_id", "position", "id", where=JOB_IS_WAITING.text),
     _partial_index("jobs_running", "worker_id", where="worker_id IS NOT NULL"),
     _partial_index("jobs_outside_batches", "id", where="batch_id IS NULL"),
@@ -194,7 +197,9 @@ results = Table(
     Column("status_code", Integer),  # null if the job was cancelled or expired
     Column("size", Integer, nullable=False),
     Column("body", LargeBinary, nullable=False),  # OpenAI's reply, or an `ErrorDetail`
+    Column("cause", BigInteger),  # of a batch's line that did not finish; see `causes.py`
     Index("results_in_order", "batch_id", "number", unique=True),
+    _partial_index("results_by_cause", "batch_id", "cause", "number", where="cause IS NOT NULL"),
 )
 
 # The whole stream of a streamed job that has finished.

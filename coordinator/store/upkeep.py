@@ -13,6 +13,7 @@ from coordinator.store.crashes import release
 from coordinator.store.database import Database, Transaction
 from coordinator.store.encoding import within_budget
 from coordinator.store.endings import JOBS_TO_END, end_jobs
+from coordinator.store.history_tables import causes
 from coordinator.store.leases import MAX_CLAIM_BYTES, SIMPLE_WORKER
 from coordinator.store.offers import Fleet
 from coordinator.store.pulse import Pulse
@@ -92,7 +93,7 @@ class Upkeep:
         undisturbed = jobs.c.lease_ends_at >= latest_break + SIMPLE_LEASE_SECONDS
         for which, crash in (undisturbed, _LOST), (~undisturbed, None):
             with self._database.write() as tx:
-                release(tx, SIMPLE_WORKER, overdue, which, crash=crash)
+                release(tx, SIMPLE_WORKER, overdue, which, crash=crash, lost=True)
 
     def expire_batches(self) -> bool:
         with self._database.write() as tx:
@@ -133,6 +134,7 @@ class Upkeep:
                 for key in (results.c.job_id, requests.c.job_id, jobs.c.id):
                     run(delete(key.table).where(key.in_(job_ids)))
                 if len(job_ids) < JOBS_PER_STEP:
+                    run(delete(causes).where(causes.c.batch_id == batch.id))
                     run(delete(queues).where(queues.c.batch_id == batch.id))
                     run(update(batches).where(batches.c.id == batch.id).values(chore=None))
         return progressed

@@ -29,7 +29,7 @@ from coordinator.store.endings import JOBS_TO_END, end_jobs
 from coordinator.store.expected import ExpectedModels
 from coordinator.store.ids import fetch, is_id, page_of
 from coordinator.store.leases import Claimant, assignments, claim
-from coordinator.store.news import Chunks, News
+from coordinator.store.news import Chunks, News, Note
 from coordinator.store.offers import known_models, make_offers, withdraw_offers
 from coordinator.store.pulse import Pulse
 from coordinator.store.results import Ending
@@ -39,6 +39,12 @@ LIVE = ("loading", "ready", "draining")
 _FINAL = ("stopped", "failed")
 # A poll can arrive late, or be answered long after it arrived, so a status only moves forward.
 _PROGRESS = {"lost": 0, "loading": 1, "ready": 2, "draining": 3, "stopped": 4, "failed": 4}
+
+_DEPARTURES = {
+    "stopped": ("INFO", "The worker has stopped."),
+    "failed": ("WARNING", "The worker has failed. `inferq workers` shows why."),
+    "lost": ("WARNING", "The worker is lost: it was silent for a whole lease."),
+}
 
 _LISTED_DEPARTURES = 100
 _MAX_NAMES = 1024
@@ -187,7 +193,9 @@ def retire(tx: Transaction, worker_id: str, status: str, crash: str | None) -> N
         update(workers).where(workers.c.id == worker_id).values(status=status, empties_for=None)
     )
     withdraw_offers(tx, worker_id)
-    release(tx, worker_id, crash=crash)
+    level, message = _DEPARTURES[status]
+    tx.news.notes.append(Note(level, message, worker_id))
+    release(tx, worker_id, crash=crash, lost=status == "lost")
     tx.news.workers.add(worker_id)
 
 
@@ -234,6 +242,9 @@ def _check_in(
         .where(this_worker)
         .values(status=state.status, profile=encode_leniently(profile), **heard)
     )
+    if state.status != row.status and state.status not in _FINAL:
+        change = "is" if row.status != "lost" else "is back," if before else "has joined,"
+        tx.news.notes.append(Note("INFO", f"The worker {change} {state.status}.", worker_id))
     if state.epoch > epoch and state.status not in _FINAL:
         release(tx, worker_id, crash=state.error and state.error[:_MAX_REASON_CHARACTERS])
     if state.status in _FINAL:

@@ -24,6 +24,17 @@ def upgrade() -> None:
     op.create_index("api_keys_by_digest", "api_keys", ["digest"], unique=True)
     op.create_index("api_keys_by_name", "api_keys", ["name"], unique=False)
     op.create_table(
+        "attempts",
+        sa.Column("job_id", Id, nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("worker_id", Id, nullable=False),
+        sa.Column("started_at", sa.BigInteger(), nullable=False),
+        sa.Column("ended_at", sa.BigInteger(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=False),
+        sa.Column("reason", sa.LargeBinary(), nullable=True),
+        sa.PrimaryKeyConstraint("job_id", "number"),
+    )
+    op.create_table(
         "batches",
         sa.Column("id", Id, nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
@@ -67,6 +78,14 @@ def upgrade() -> None:
         unique=False,
         sqlite_where=sa.text("chore IS NOT NULL"),
         postgresql_where=sa.text("chore IS NOT NULL"),
+    )
+    op.create_table(
+        "causes",
+        sa.Column("batch_id", Id, nullable=False),
+        sa.Column("cause", sa.BigInteger(), nullable=False),
+        sa.Column("lines", sa.BigInteger(), nullable=False),
+        sa.Column("example_id", Id, nullable=False),
+        sa.PrimaryKeyConstraint("batch_id", "cause"),
     )
     op.create_table(
         "checkpoints",
@@ -148,7 +167,10 @@ def upgrade() -> None:
         sa.Column("worker_id", Id, nullable=True),
         sa.Column("lease_ends_at", sa.Double(), nullable=True),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
+        sa.Column("queued_at", sa.Double(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=True),
         sa.Column("ended_at", sa.BigInteger(), nullable=True),
+        sa.Column("last_worker_id", Id, nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(
@@ -240,7 +262,16 @@ def upgrade() -> None:
         sa.Column("status_code", sa.Integer(), nullable=True),
         sa.Column("size", sa.Integer(), nullable=False),
         sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.Column("cause", sa.BigInteger(), nullable=True),
         sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_index(
+        "results_by_cause",
+        "results",
+        ["batch_id", "cause", "number"],
+        unique=False,
+        sqlite_where=sa.text("cause IS NOT NULL"),
+        postgresql_where=sa.text("cause IS NOT NULL"),
     )
     op.create_index("results_in_order", "results", ["batch_id", "number"], unique=True)
     op.create_table(
@@ -268,6 +299,28 @@ def upgrade() -> None:
         sa.Column("stop", sa.BigInteger(), nullable=False),
         sa.Column("data", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("job_id", "stop"),
+    )
+    op.create_table(
+        "tallies",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
+        "timeline",
+        sa.Column("slot", sa.BigInteger(), nullable=False),
+        sa.Column("series", sa.Text(), nullable=False),
+        sa.Column("amount", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("slot", "series"),
+    )
+    op.create_table(
+        "totals",
+        sa.Column("measure", sa.Text(), nullable=False),
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("label", sa.Text(), nullable=False),
+        sa.Column("amount", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("measure", "model", "label"),
     )
     op.create_table(
         "workers",
