@@ -13,10 +13,10 @@ from loguru import logger
 
 from coordinator.client import WorkerClient
 from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest
-from coordinator.protocol.work import Assignment, Outcome, WorkerState
-from worker.backends.interface import Backend, Joining, PipelineBroken
+from coordinator.protocol.work import Assignment, Lease, Outcome, WorkerState
+from worker.backends.interface import Backend, Event, Joining, PipelineBroken
 from worker.exchange import Exchange
-from worker.logs import start_logging
+from worker.logs import hide_quotes, start_logging
 from worker.options import STOP_SIGNALS, WorkerOptions
 from worker.watchdog import Watchdog
 
@@ -45,7 +45,7 @@ def run_worker(
     url: str, options: WorkerOptions, api_key: str | None = None, load: Load = load_backend
 ) -> int:
     """Work until `break` or a stop signal, and give the exit code. Needs the main thread."""
-    start_logging(options.log_level)
+    start_logging(options.log_level, form=options.log_format)
     return _Daemon(url, options, api_key).run(load)
 
 
@@ -64,11 +64,14 @@ class _Daemon:
         self._client = WorkerClient(url, self._id, api_key)
         self._watchdog = Watchdog(options.stall_seconds, self._on_stall)
         self._exchange = Exchange(self._client, state, self._on_break)
+        self._requests: dict[Lease, object] = {}
+        """The bodies of the jobs that the back end has."""
         self._loading = False
         self._leaving = False
         self._refusal: InferqError | None = None
 
     def run(self, load: Load) -> int:
+        logger.configure(extra={"worker": self._id})
         error, backend = None, None
         try:
             backend = self._load(load)
@@ -80,13 +83,14 @@ class _Daemon:
             error = str(failure)
         except Exception as failure:
             logger.exception("The worker has crashed")
-            error = _one_line(failure)
+            error = hide_quotes(_one_line(failure), self._requests.values())
+        self._note_returns()
         if self._refusal:
             error = f"The coordinator refused this worker: {self._refusal}"
         if backend:
             backend.close(orderly=not error)
         self._exchange.close("failed" if error else "stopped", error, _PATIENCE_SECONDS)
-        logger.log("ERROR" if error else "INFO", "{}", error or f"{self._id} has stopped")
+        logger.log("ERROR" if error else "INFO", "{}", error or "The worker has stopped")
         return 1 if error else 0
 
     def _load(self, load: Load) -> Backend:
@@ -95,7 +99,7 @@ class _Daemon:
             for number in STOP_SIGNALS:
                 signal.signal(number, self._on_signal)
             self._exchange.start()
-            logger.info("{} is loading {}", self._id, self._options.model)
+            logger.info("The worker is loading {}", self._options.model)
             return load(self._options)
         except Exception as error:
             if self._leaving:
@@ -128,11 +132,12 @@ class _Daemon:
             self._serve(backend)
         except PipelineBroken as broken:
             logger.warning("{} Its jobs go back to the queue.", str(broken).rstrip(".") + ".")
+            self._note_returns()
             self._exchange.save(broken.checkpoints)
             self._exchange.start_over(None if broken.orderly else str(broken), _PATIENCE_SECONDS)
 
     def _serve(self, backend: Backend) -> None:
-        logger.info("{} is ready: {}", self._id, backend.details())
+        logger.info("The worker is ready: {}", backend.details())
         details, capabilities = self._whereabouts | backend.details(), sorted(backend.capabilities)
         self._exchange.update(
             None, status="ready", capabilities=capabilities, details=details, error=None
@@ -144,7 +149,7 @@ class _Daemon:
                 self._read_inbox(backend)
                 continue
             with self._watchdog.watching():
-                exchange.deliver(backend.events())
+                self._deliver(backend.events())
             if time.monotonic() - saved_at > min(_CHECKPOINT_SECONDS, exchange.lease_seconds / 3):
                 exchange.save(backend.checkpoints())
                 saved_at = time.monotonic()
@@ -161,17 +166,35 @@ class _Daemon:
                         self._add(backend, job)
                 case lease:
                     backend.abort(lease)
+                    self._note_end(lease, "is dropped")
 
     def _add(self, backend: Backend, job: Assignment) -> None:
+        log = logger.bind(**job.lease._asdict())
+        log.debug("The job starts")
+        self._requests[job.lease] = job.body
         try:
             backend.add(job)
         except ApiError as refusal:
-            self._exchange.deliver([Outcome.failure(job.lease, refusal)])
+            self._deliver([Outcome.failure(job.lease, refusal)])
         except Exception as error:
             # Nothing of the job has reached the engine, so the others are unharmed.
-            logger.exception("Job {} could not be read", job.lease.job)
+            log.exception("The job could not be read")
             failure = ApiError(f"The worker could not read the request: {_one_line(error)}")
-            self._exchange.deliver([Outcome.failure(job.lease, failure)])
+            self._deliver([Outcome.failure(job.lease, failure)])
+
+    def _deliver(self, events: list[Event]) -> None:
+        self._exchange.deliver(events)
+        for event in events:
+            if isinstance(event, Outcome):
+                self._note_end(event.lease, f"ends with status {event.status_code}")
+
+    def _note_end(self, lease: Lease, how: str) -> None:
+        if self._requests.pop(lease, None) is not None:
+            logger.bind(**lease._asdict()).debug("The job {}", how)
+
+    def _note_returns(self) -> None:
+        for lease in list(self._requests):
+            self._note_end(lease, "is handed back")
 
     def _on_stall(self) -> None:
         error = f"The engine has stalled for {self._options.stall_seconds:g} s"

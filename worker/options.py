@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 LOG_LEVELS = ("debug", "info", "warning", "error")
+LOG_FORMATS = ("text", "json")
 DEFAULT_GPU_SHARE = 0.9
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 """Each has a worker hand its work back and leave. Slurm sends a SIGUSR ahead of a time limit."""
@@ -18,7 +19,7 @@ _FLAGS = {
     "kv_cache_bytes": "--kv-cache-size",
     "split_layers": "--split-layer",
 }
-_WITH_UPSTREAM = {"model", "served_names", "upstream", "log_level", "stall_seconds"}
+_WITH_UPSTREAM = {"model", "served_names", "upstream", "log_level", "log_format", "stall_seconds"}
 _ONLY_WITH_STAGE = {"split_layers", "link_host", "link_port"}
 
 
@@ -64,6 +65,7 @@ class WorkerOptions:
     link_port: int = 0
 
     log_level: str = "info"
+    log_format: str = "text"
     stall_seconds: float = 600.0
     """A worker whose engine spends this long on one step gives up its jobs and exits."""
 

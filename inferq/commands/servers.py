@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,7 +22,7 @@ from inferq.commands.options import (
     default_data_dir,
     option,
 )
-from inferq.commands.worker_flags import with_worker_options
+from inferq.commands.worker_flags import LogFormat, LogLevel, with_worker_options
 from worker.options import WorkerOptions
 
 DatabaseUrl = Annotated[
@@ -81,6 +82,10 @@ def serve(
             help="Delete what ended longer ago than this, such as 30d.",
         ),
     ] = None,
+    launchers: Annotated[
+        Path | None,
+        option("--launchers", metavar="FILE", help="A TOML file of workers to start on demand."),
+    ] = None,
     options: WorkerOptions | None,
 ) -> None:
     """Run a coordinator; with --model, a local worker too."""
@@ -98,7 +103,7 @@ def serve(
         from inferq.terminal import say
         from worker.logs import start_logging
 
-        start_logging(context.params["log_level"])
+        start_logging(context.params["log_level"], form=context.params["log_format"])
         settings = Settings(
             host=host,
             port=port,
@@ -111,6 +116,7 @@ def serve(
             webhook_allow=tuple(webhook_allow or ()),
             webhook_secret=os.environ.get("INFERQ_WEBHOOK_SECRET"),
             retention_seconds=retention,
+            launchers=launchers,
             expected_models=tuple(options.names) if options else (),
         )
         coordinator = stack.enter_context(Coordinator(settings))
@@ -132,12 +138,16 @@ def chores(
     redis_url: Annotated[str, _REDIS_URL],
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
+    log_level: LogLevel = WorkerOptions.log_level,
+    log_format: LogFormat = WorkerOptions.log_format,
 ) -> None:
     """Do coordinators' background work, which reaches this process through Redis."""
     from coordinator.server import chores_process
     from coordinator.store import sqlite_url
     from inferq.terminal import say
+    from worker.logs import start_logging
 
+    start_logging(log_level, form=log_format)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     database_url = database_url or sqlite_url(data_dir or default_data_dir())
     with suppress(KeyboardInterrupt), chores_process(database_url, redis_url):

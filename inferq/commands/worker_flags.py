@@ -11,6 +11,7 @@ from inferq.commands.options import option, with_flags
 from worker.options import (
     DEFAULT_GPU_SHARE,
     DTYPES,
+    LOG_FORMATS,
     LOG_LEVELS,
     Adapter,
     Stage,
@@ -62,9 +63,23 @@ def _one_of(choices: tuple[str, ...]) -> Callable[[str], str]:
     return parse
 
 
+LogLevel = Annotated[
+    str,
+    option(
+        "--log-level",
+        parser=_one_of(LOG_LEVELS),
+        metavar="LEVEL",
+        help="debug, info, warning or error.",
+    ),
+]
+LogFormat = Annotated[
+    str, option("--log-format", parser=_one_of(LOG_FORMATS), metavar="F", help="text or json.")
+]
+
+
 def refuse_worker_flags(context: typer.Context, reason: str, but: tuple[str, ...] = ()) -> None:
     """For a command that starts no worker. Variables pass, since other commands share them."""
-    names = {field.name for field in fields(WorkerOptions)} - {"log_level", *but}
+    names = {field.name for field in fields(WorkerOptions)} - {"log_level", "log_format", *but}
     sources = {name: context.get_parameter_source(name) for name in names}
     if typed := {name for name, of in sources.items() if of and of.name == "COMMANDLINE"}:
         context.fail(f"{flags(typed)} cannot apply {reason}.")
@@ -169,15 +184,8 @@ def _worker_flags(
     link_port: Annotated[
         int, _flag("--link-port", min=0, max=65535, metavar="P", help="Its port; 0 is a free one.")
     ] = WorkerOptions.link_port,
-    log_level: Annotated[
-        str,
-        _flag(
-            "--log-level",
-            parser=_one_of(LOG_LEVELS),
-            metavar="LEVEL",
-            help="debug, info, warning or error.",
-        ),
-    ] = WorkerOptions.log_level,
+    log_level: LogLevel = WorkerOptions.log_level,
+    log_format: LogFormat = WorkerOptions.log_format,
     stall_seconds: Annotated[
         float, _flag("--stall-seconds", min=1, metavar="S", help="Exit if a step takes this long.")
     ] = WorkerOptions.stall_seconds,
