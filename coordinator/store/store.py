@@ -13,6 +13,7 @@ from coordinator.store.history import History
 from coordinator.store.ingest import Ingest
 from coordinator.store.jobs import Jobs
 from coordinator.store.news import News
+from coordinator.store.probe import Probe
 from coordinator.store.pulse import Pulse
 from coordinator.store.simple import SimpleWorkers
 from coordinator.store.stages import Stages
@@ -43,6 +44,7 @@ class Store:
         self.upkeep = Upkeep(database, self.pulse, lease_seconds)
         self.history = History(database)
         self.statistics = Statistics(database)
+        self.probe = Probe(database)
         self.subscribe(_log_notes)
 
     @classmethod
