@@ -57,20 +57,6 @@ def envelopes(client: Client, batch: Batch) -> Iterator[tuple[int, dict[str, Any
                 yield number, json.loads(text)
 
 
-def unfinished_models(client: Client, batch: Batch) -> set[str]:
-    """The models of the lines that have no result yet. This reads the whole batch."""
-    while (batch := client.batch(batch.id)).status == "validating":
-        time.sleep(POLL_SECONDS)  # Until then, a line that will be refused looks unfinished.
-    if batch.ended:
-        return set()
-    ended = {result["custom_id"] for result in client.results(batch.id)}
-    return {
-        line["body"]["model"]
-        for _, line in envelopes(client, batch)
-        if line["custom_id"] not in ended
-    }
-
-
 def wait_until_accepted(client: Client, source: Path, batch: Batch) -> Batch:
     while batch.status == "validating":
         time.sleep(POLL_SECONDS)

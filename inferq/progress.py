@@ -1,9 +1,11 @@
-"""A batch's progress: a bar on a terminal, and a line now and then in a log."""
+"""The progress of a batch or a job: a bar on a terminal, and a line now and then in a log."""
 
 import time
+from collections.abc import Iterator
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.padding import Padding
 from rich.progress import (
     BarColumn,
     MofNCompleteColumn,
@@ -12,17 +14,28 @@ from rich.progress import (
     TextColumn,
     TimeRemainingColumn,
 )
+from rich.text import Text
 
-from coordinator.protocol.records import Batch
-from inferq.terminal import say
+from coordinator.protocol.records import Batch, Job
+from inferq.terminal import printable, say
 
 LOG_SECONDS = 10
+
+
+class _Bar(Progress):
+    reason: str | None = None
+    """It goes under the bar, where it has room to wrap."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        if self.reason:
+            yield Padding.indent(Text(printable(self.reason), "yellow"), 2)
 
 
 class ProgressDisplay:
     def __init__(self) -> None:
         console = Console(stderr=True)
-        self._bar = Progress(
+        self._bar = _Bar(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -37,24 +50,31 @@ class ProgressDisplay:
         self._task = self._bar.add_task("Starting", total=None, note="")
         self._logged_at = time.monotonic()
 
-    def show(self, batch: Batch, obstacle: str | None = None) -> None:
-        activity = obstacle or ("Checking the file" if batch.status == "validating" else "Running")
-        counts = batch.request_counts
-        done = counts.completed + counts.failed
-        note = f"{batch.usage.output_tokens:,} tokens"
-        note += f", {counts.failed:,} failed" if counts.failed else ""
+    def show(self, record: Batch | Job, obstacle: str | None = None) -> None:
+        """An `obstacle` replaces the coordinator's reason for waiting."""
+        reason = obstacle or (record.waiting and record.waiting.message) or None
+        if isinstance(record, Job):
+            done, total, note = int(record.ended), 1, ""
+            figures = f"the job is {record.status}"
+        else:
+            counts = record.request_counts
+            done, total = counts.completed + counts.failed, counts.total
+            note = f"{record.usage.output_tokens:,} tokens"
+            note += f", {counts.failed:,} failed" if counts.failed else ""
+            figures = f"{done:,}/{total:,} lines, {note}"
         if not self._bar.disable:
+            self._bar.reason = reason
             self._bar.update(
                 self._task,
-                description=activity,
+                description="Waiting" if reason else "Running",
                 completed=done,
-                total=counts.total or None,
+                total=total or None,
                 note=note,
                 refresh=True,
             )
         elif time.monotonic() - self._logged_at > LOG_SECONDS:
             self._logged_at = time.monotonic()
-            say(f"{activity}: {done:,}/{counts.total:,} lines, {note}")
+            say(f"{(reason or 'Running').rstrip('.')}: {figures}")
 
     def __enter__(self) -> Self:
         self._bar.start()

@@ -4,11 +4,10 @@ import hashlib
 import json
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from coordinator.protocol.records import RUN_FIELD, Batch
-from inferq.batches import create_batch, pause_after, raise_if_refused, unfinished_models
+from inferq.batches import create_batch, pause_after, raise_if_refused
 from inferq.ledger import Ledger
 from inferq.outages import outlast_outage
 from inferq.progress import ProgressDisplay
@@ -98,11 +97,10 @@ def _earlier_batch(venue: Venue, key: str) -> Batch | None:
 
 def _follow(venue: Venue, batch: Batch, ledger: Ledger) -> tuple[Batch, float]:
     """Wait for the batch to end. Also returns the seconds during which a worker was at hand."""
-    unfinished = partial(unfinished_models, venue.client, batch)
 
     def look() -> tuple[Batch, str | None]:
         latest = venue.client.batch(batch.id)
-        return latest, None if latest.ended else venue.obstacle(ledger.models, unfinished)
+        return latest, None if latest.ended else venue.obstacle(ledger.models, latest.waiting)
 
     seconds = 0.0
     last_answer = time.monotonic()

@@ -3,15 +3,15 @@
 import fcntl
 import shutil
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Protocol
 
 from coordinator.client import Client
 from coordinator.protocol.errors import InferqError
-from coordinator.protocol.records import Worker
+from coordinator.protocol.records import Waiting
 from inferq.local_worker import LocalWorker
 from inferq.supervisor import Supervisor
 from worker.options import WorkerOptions
@@ -22,9 +22,7 @@ WORKER_GRACE_SECONDS = 15
 """How long a shared coordinator may lack a worker at the start, as a script may start both at once,
 and after a crash, as something may restart it."""
 
-Unfinished = Callable[[], Set[str]]
-"""Finds the models that still have lines to run. It is slow."""
-_Supply = Literal["ready", "loading", "absent", "crashed", "unloadable"]
+_WITH_A_WORKER_AT_HAND = ("validating", "queued", "runs_alone")
 
 
 class Venue(Protocol):
@@ -33,8 +31,11 @@ class Venue(Protocol):
     def served_models(self, wanted: Set[str]) -> Set[str]:
         """The models that can run here. Raises if none of `wanted` is among them."""
 
-    def obstacle(self, wanted: Set[str], unfinished: Unfinished | None = None) -> str | None:
-        """What the run is waiting for, if anything. Raises if the wait would never end."""
+    def obstacle(self, wanted: Set[str], waiting: Waiting | None = None) -> str | None:
+        """Why the run has no worker, if it has none. Raises if the wait would never end.
+
+        `waiting` is what the coordinator says of the run's batch.
+        """
 
 
 def require_overlap(wanted: Set[str], served: Set[str], advice: str) -> None:
@@ -47,9 +48,7 @@ class SharedVenue:
     def __init__(self, client: Client, dtype: str) -> None:
         self.client = client
         self._dtype = dtype
-        self._supplies: dict[str, tuple[_Supply, float]] = {}
-        """What each model has by way of workers, and since when."""
-        self._unfinished: Set[str] | None = None
+        self._crashed_at: float | None = None
 
     def served_models(self, wanted: Set[str]) -> Set[str]:
         deadline = time.monotonic() + WORKER_GRACE_SECONDS
@@ -72,46 +71,23 @@ class SharedVenue:
                 raise InferqError(f"--dtype is {self._dtype}, but {worker.id} runs in {dtype}.")
         return served
 
-    def obstacle(self, wanted: Set[str], unfinished: Unfinished | None = None) -> str | None:
-        workers, now = self.client.workers(), time.monotonic()
-        fleets = {model: [w for w in workers if model in w.models] for model in sorted(wanted)}
-        for model, fleet in fleets.items():
-            supply = _supply(fleet)
-            if model not in self._supplies or self._supplies[model][0] != supply:
-                self._supplies[model], self._unfinished = (supply, now), None
-        stuck = [model for model in fleets if self._supplies[model][0] != "ready"]
-        if stuck and len(wanted) > 1 and unfinished:
-            # A model's lines stand still while it has no worker, so the answer keeps until then.
-            if self._unfinished is None:
-                self._unfinished = unfinished()
-            stuck = [model for model in stuck if model in self._unfinished]
+    def obstacle(self, wanted: Set[str], waiting: Waiting | None = None) -> str | None:
+        if waiting is None or waiting.code != "worker_crashed":
+            self._crashed_at = None
+        elif self._crashed_at is None:
+            self._crashed_at = time.monotonic()
+        if waiting is None or waiting.code in _WITH_A_WORKER_AT_HAND:
+            return None
 
-        # Spot machines come and go, so a lost worker is worth waiting for. A failed one is not.
-        for model in stuck:
-            supply, since = self._supplies[model]
-            if supply == "unloadable" or (
-                supply == "crashed" and now - since >= WORKER_GRACE_SECONDS
-            ):
-                raise InferqError(
-                    f"The workers of {model!r} at {self.client.url} failed: "
-                    f"{fleets[model][0].error}"
-                )
-        for model in stuck:
-            if self._supplies[model][0] != "loading":
-                return f"Waiting for a worker of {model!r}"
-        return f"Loading {stuck[0]!r}" if stuck else None
-
-
-def _supply(fleet: list[Worker]) -> _Supply:
-    statuses = {worker.status for worker in fleet}
-    if "ready" in statuses:
-        return "ready"
-    if "loading" in statuses:
-        return "loading"
-    if statuses == {"failed"}:
-        # The newest comes first. A worker names its capabilities once it has loaded.
-        return "crashed" if fleet[0].capabilities else "unloadable"
-    return "absent"
+        # Spot machines come and go, so a lost worker is worth waiting for. A failed one is not,
+        # unless a launcher replaces it, and then the coordinator gives the launcher's reason.
+        if waiting.code == "load_failed":
+            raise InferqError(waiting.message)
+        if self._crashed_at and time.monotonic() - self._crashed_at >= WORKER_GRACE_SECONDS:
+            failed = (w for w in self.client.workers() if w.status == "failed" and w.error)
+            last = next((w for w in failed if not wanted.isdisjoint(w.models)), None)
+            raise InferqError(waiting.message + (f" {last.id}: {last.error}" if last else ""))
+        return waiting.message
 
 
 class PrivateVenue:
@@ -130,7 +106,7 @@ class PrivateVenue:
     def served_models(self, wanted: Set[str]) -> Set[str]:
         return self._names
 
-    def obstacle(self, wanted: Set[str], unfinished: Unfinished | None = None) -> str | None:
+    def obstacle(self, wanted: Set[str], waiting: Waiting | None = None) -> str | None:
         if not self._supervisor.check():
             raise InferqError("The worker was told to stop. Run again to resume.")
         record = self._supervisor.record()
@@ -144,7 +120,9 @@ def private_venue(
     folder: Path, options: WorkerOptions, fresh: bool = False
 ) -> Iterator[PrivateVenue]:
     """Run a coordinator and a worker whose state and log are in `folder`."""
-    folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+    # `mkdir(parents=True)` would leave the data folder, if this makes it, open to everyone.
+    for missing in reversed([path for path in (folder, *folder.parents) if not path.exists()]):
+        missing.mkdir(mode=0o700, exist_ok=True)
     log_path = folder / "run.log"
     with ExitStack() as stack:
         lock = stack.enter_context((folder / "lock").open("w"))

@@ -24,18 +24,22 @@ def _count(number: int) -> str:
     return f"{rounded / 1000**power:g}{' KMBT'[power].strip()}"
 
 
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+_SPEED = "tokens_per_second"
+_FORMS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "path": ("PATH", str),
     "devices": ("DEVICES", _devices),
     "layers": ("LAYERS", lambda ends: "{:d}-{:d}".format(*ends)),
     "parameters": ("PARAMS", _count),
     "kv_use": ("KV", "{:.0%}".format),
+    _SPEED: ("TOK/S", "{:,.1f}".format),
 }
 """By the name of a detail: its heading, and how it is written."""
+_COLUMNS = [name for name in _FORMS if name != _SPEED]
+"""One more would not fit in 80 characters."""
 
 
 def print_workers(workers: Sequence[Worker]) -> None:
-    headings = ["ID", "STATUS", "JOBS", *(heading for heading, _ in _COLUMNS.values())]
+    headings = ["ID", "STATUS", "JOBS", *(_FORMS[name][0] for name in _COLUMNS)]
     rows = [
         [worker.id, worker.status, worker.running_jobs, *(_cell(worker, n) for n in _COLUMNS)]
         for worker in workers
@@ -50,19 +54,31 @@ def print_workers(workers: Sequence[Worker]) -> None:
         print(line, *(wrapper.fill(printable(note)) for note in _notes(worker)), sep="\n")
 
 
+def brief_lines(workers: Sequence[Worker]) -> list[str]:
+    """A heading, and one line for each worker with what changes as it works."""
+    names = (_SPEED, "kv_use")
+    headings = ["WORKER", "STATUS", "JOBS", *(_FORMS[name][0] for name in names), "MODELS"]
+    rows = [
+        [w.id, w.status, w.running_jobs, *(_cell(w, name) for name in names), ", ".join(w.models)]
+        for w in workers
+    ]
+    return table_lines([headings, *rows])
+
+
 def _cell(worker: Worker, name: str) -> str:
     if (value := worker.details.get(name)) is None:
         return "-"
     try:
-        return _COLUMNS[name][1](value)
+        return _FORMS[name][1](value)
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError):
         return str(value)  # Anyone may write a worker, and give its details any form.
 
 
 def _notes(worker: Worker) -> list[str]:
-    rest = {name: value for name, value in worker.details.items() if name not in _COLUMNS}
+    rest = {name: value for name, value in worker.details.items() if name not in _FORMS}
     notes = {
         "models": ", ".join(worker.models),
+        "tokens/s": worker.details.get(_SPEED) is not None and _cell(worker, _SPEED),
         "stage": rest.pop("stage", None),
         "waiting for": rest.pop("waiting_for", None),
         "error": worker.error,

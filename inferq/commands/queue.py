@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -49,6 +50,9 @@ def status(
     limit: Annotated[
         int, option("--limit", min=1, metavar="N", help="How many batches to list.")
     ] = 20,
+    watch: Annotated[
+        bool, option("--watch", help="Keep showing changes; with an ID, until it ends.")
+    ] = False,
     url: Url = DEFAULT_URL,
     json: Json = False,
 ) -> None:
@@ -56,7 +60,9 @@ def status(
     from inferq.terminal import print_json
 
     with connect(url) as client:
-        if id:
+        if watch:
+            _watch(client, id, limit, json)
+        elif id:
             _print_record(_find(client, id), json)
         elif json:
             print_json([batch.model_dump() for batch in islice(client.batches(), limit)])
@@ -157,19 +163,33 @@ def _find(client: "Client", id: str) -> "Batch | Job":
             raise NotFound(f"No batch or job has the id {id!r}.") from None
 
 
+def _refresh(client: "Client", record: "Batch | Job") -> "Batch | Job":
+    return client.job(record.id) if record.object == "job" else client.batch(record.id)
+
+
 def _wait_for_end(client: "Client", record: "Batch | Job") -> "Batch | Job":
-    from coordinator.protocol.records import Job
     from inferq.batches import pause_after
     from inferq.outages import outlast_outage
-
-    def look() -> "Batch | Job":
-        return client.job(record.id) if isinstance(record, Job) else client.batch(record.id)
+    from inferq.progress import ProgressDisplay
 
     start = time.monotonic()
-    while not record.ended:
-        pause_after(time.monotonic() - start)
-        record = outlast_outage(look, "Run again to go on waiting.")
+    with ProgressDisplay() as display:
+        while not record.ended:
+            display.show(record)
+            pause_after(time.monotonic() - start)
+            look = partial(_refresh, client, record)
+            record = outlast_outage(look, "Run again to go on waiting.")
     return record
+
+
+def _watch(client: "Client", id: str | None, limit: int, json: bool) -> None:
+    from inferq.watch import watch
+
+    if id:
+        record = _find(client, id)
+        watch(client, lambda: [_refresh(client, record)], json=json, until_ended=True)
+    else:
+        watch(client, lambda: list(islice(client.batches(), limit)), json=json)
 
 
 def _print_new(batch: "Batch", json: bool) -> None:
@@ -183,18 +203,16 @@ def _print_new(batch: "Batch", json: bool) -> None:
 
 def _print_record(record: "Batch | Job", json: bool) -> None:
     from coordinator.protocol.records import Job
-    from inferq.terminal import local_time, print_json, print_table, printable
+    from inferq.terminal import local_time, print_json, printable
 
     if json:
         print_json(record.model_dump())
     elif isinstance(record, Job):
         error = record.error.message if record.error else None
         created = local_time(record.created_at)
-        print_table(
-            [
-                ("ID", "STATUS", "MODEL", "ATTEMPTS", "CREATED", "ERROR"),
-                (record.id, record.status, record.model, record.attempts, created, error),
-            ]
+        row = (record.id, record.status, record.model, record.attempts, created, error)
+        _print_with_reasons(
+            ("ID", "STATUS", "MODEL", "ATTEMPTS", "CREATED", "ERROR"), [row], [record]
         )
     else:
         _print_batches([record])
@@ -203,13 +221,26 @@ def _print_record(record: "Batch | Job", json: bool) -> None:
 
 
 def _print_batches(batches: Sequence["Batch"]) -> None:
-    from inferq.terminal import local_time, print_table
+    from inferq.terminal import local_time
 
-    rows: list[Sequence[object]] = [("ID", "STATUS", "COMPLETED", "FAILED", "TOKENS", "CREATED")]
+    rows: list[Sequence[object]] = []
     for batch in batches:
         counts, created = batch.request_counts, local_time(batch.created_at)
         done = f"{counts.completed}/{counts.total}"
         rows.append(
             (batch.id, batch.status, done, counts.failed, batch.usage.total_tokens, created)
         )
-    print_table(rows)
+    _print_with_reasons(("ID", "STATUS", "COMPLETED", "FAILED", "TOKENS", "CREATED"), rows, batches)
+
+
+def _print_with_reasons(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], records: Sequence["Batch | Job"]
+) -> None:
+    from inferq.terminal import printable, table_lines
+
+    header, *lines = table_lines([headings, *rows])
+    print(header)
+    for line, record in zip(lines, records, strict=True):
+        print(line)
+        if record.waiting:
+            print(f"  waiting: {printable(record.waiting.message)}")

@@ -86,6 +86,13 @@ def test_restarts_end_only_when_no_job_is_answered_between(venue, monkeypatch):
         kill_when_ready()
 
 
+def test_a_data_folder_that_a_run_makes_is_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
+    folders = [tmp_path / "data", tmp_path / "data/runs", tmp_path / "data/runs/key"]
+    with private_venue(folders[-1], WorkerOptions(model="m", upstream=UPSTREAM)):
+        assert [folder.stat().st_mode & 0o777 for folder in folders] == [0o700] * 3
+
+
 def test_a_runs_coordinator_lets_nobody_else_in_and_stores_no_key(venue, tmp_path):
     job = venue.client.submit({"model": "m", "prompt": "a secret"})
     assert venue.client.wait(job.id, PATIENCE_SECONDS).status == "finished"

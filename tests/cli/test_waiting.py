@@ -3,7 +3,6 @@
 import io
 import json
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,12 @@ import pytest
 from coordinator.client import Client, WorkerClient
 from coordinator.protocol.work import Poll, WorkerState
 from coordinator.server import Coordinator, Settings
-from inferq import InferqError, outages, venues
-from inferq.batches import unfinished_models, wait_until_accepted
+from coordinator.store.launches import Launches
+from inferq import InferqError, outages, progress, venues
+from inferq.batches import wait_until_accepted
 from inferq.commands import queue
 from tests.api.scripted import ScriptedWorker, batch_file
-from tests.processes import batch_line, inferq, reserved_port, write_lines
+from tests.processes import batch_line, inferq, reserved_port, wait_for, write_lines
 
 
 def announce(url, model, status, **state):
@@ -29,16 +29,17 @@ def obstacle(client):
     lines = "".join(json.dumps(batch_line(model, model=model)) + "\n" for model in "ab")
     batch = client.create_batch(client.upload(io.BytesIO(lines.encode())).id)
     venue = venues.SharedVenue(client, "auto")
-    return partial(venue.obstacle, {"a", "b"}, partial(unfinished_models, client, batch))
+    wait_for(lambda: client.batch(batch.id).status == "in_progress")
+    return lambda: venue.obstacle({"a", "b"}, client.batch(batch.id).waiting)
 
 
 def test_one_models_worker_does_not_hide_what_another_lacks(url, obstacle):
     announce(url, "a", "ready")
-    assert obstacle() == "Waiting for a worker of 'b'"
+    assert obstacle() == "No worker serves 'b'."
     announce(url, "b", "loading")
-    assert obstacle() == "Loading 'b'"
+    assert obstacle() == "A worker is loading 'b'."
     announce(url, "b", "failed", error="no weights")
-    with pytest.raises(InferqError, match=r"workers of 'b' .* failed: no weights"):
+    with pytest.raises(InferqError, match="failed to load 'b': no weights"):
         obstacle()
 
 
@@ -53,10 +54,46 @@ def test_a_model_whose_lines_are_done_needs_no_worker(url, obstacle):
 def test_a_crashed_worker_gets_time_to_be_restarted(url, obstacle, monkeypatch):
     announce(url, "a", "ready")
     announce(url, "b", "failed", error="a bad kernel", capabilities=["chat"])
-    assert obstacle() == "Waiting for a worker of 'b'"
+    assert obstacle() == "The last worker of 'b' crashed, and none has taken over."
     monkeypatch.setattr(venues, "WORKER_GRACE_SECONDS", 0)
     with pytest.raises(InferqError, match="a bad kernel"):
         obstacle()
+
+
+def test_a_run_waits_for_a_launcher_even_after_a_failure(start_coordinator, monkeypatch):
+    monkeypatch.setattr(venues, "WORKER_GRACE_SECONDS", 0)
+    coordinator = start_coordinator()
+    launches = Launches(coordinator.store.database)
+    launches.declare("m", ["m"], "slurm", 0, 1)
+    coordinator.store.expected.set_launched(launches.models())
+    announce(coordinator.url, "m", "failed", error="no weights")
+    with Client(coordinator.url) as client:
+        venue = venues.SharedVenue(client, "auto")
+        assert venue.served_models({"m"}) == {"m"}
+        job = client.job(client.submit({"model": "m", "prompt": "x"}).id)
+        assert venue.obstacle({"m"}, job.waiting) == "A worker of 'm' is being launched."
+
+
+def test_status_and_the_api_say_why(url, client):
+    announce(url, "m", "failed", error="[red]no\x1b[2J weights")
+    job = client.submit({"model": "m", "prompt": "x"})
+    batch = client.create_batch(client.upload(io.BytesIO(batch_file("m", "x"))).id)
+    wait_for(lambda: client.batch(batch.id).status == "in_progress")
+    records = [client.job(job.id), client.batch(batch.id), *client.jobs(), *client.batches()]
+    assert [record.waiting.code for record in records] == ["load_failed"] * 4
+    for arguments in [job.id], []:
+        *_, reason = inferq("status", *arguments, "--url", url).stdout.splitlines()
+        assert reason == r"  waiting: A worker failed to load 'm': [red]no\x1b[2J weights."
+
+
+def test_waiting_for_results_says_why(client, monkeypatch):
+    job, said = client.job(client.submit({"model": "m", "prompt": "x"}).id), []
+    monkeypatch.setattr(progress, "LOG_SECONDS", -1)
+    monkeypatch.setattr(
+        progress, "say", lambda line: (said.append(line), client.cancel_job(job.id))
+    )
+    queue._wait_for_end(client, job)
+    assert said == ["No worker serves 'm': the job is submitted"]
 
 
 @pytest.mark.parametrize("kind", ["batch", "job", "submission"])

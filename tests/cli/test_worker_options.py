@@ -108,7 +108,7 @@ def test_workers_of_every_kind_are_listed_within_80_columns(capsys, monkeypatch)
         [
             worker("draining", path="paged", devices=gpus, parameters=70_553_706_496, kv_use=1.0),
             worker("loading", devices=["cpu"] * 2, layers=[0, 39], parameters=999_999, **stage),
-            worker("ready", path="upstream"),
+            worker("ready", path="upstream", tokens_per_second=1234.56),
             worker("failed", "It needs more. " * 20, devices=7, layers="all"),
         ]
     )
@@ -121,4 +121,4 @@ def test_workers_of_every_kind_are_listed_within_80_columns(capsys, monkeypatch)
         "ready 0 upstream - - - -",
         "failed 0 - 7 all - -",
     ]
-    assert {"  stage: 1/2", "  waiting for: stage 2 of 2"} <= set(lines)
+    assert {"  stage: 1/2", "  waiting for: stage 2 of 2", "  tokens/s: 1,234.6"} <= set(lines)
