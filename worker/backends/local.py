@@ -7,6 +7,7 @@ from loguru import logger
 from coordinator.protocol.capabilities import Capability
 from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome
 from worker.backends.interface import Event
+from worker.backends.meter import TokenMeter
 from worker.engine.interface import Engine
 from worker.engine.sequence import Sequence
 from worker.model.errors import LoadError
@@ -49,6 +50,8 @@ class LocalBackend:
         self._facts = describe_model(loaded, options) | {"context_length": context_length}
         self._by_lease: dict[Lease, Generation] = {}
         self._by_sequence: dict[Sequence, Generation] = {}
+        self._meter = TokenMeter()
+        self._metered: dict[Sequence, int] = {}
 
     @property
     def room(self) -> int:
@@ -60,28 +63,33 @@ class LocalBackend:
         return self._engine.idle
 
     def details(self) -> dict[str, Any]:
-        return self._facts | self._engine.details()
+        return self._facts | self._engine.details() | self._meter.details(self.idle)
 
     def add(self, job: Assignment) -> None:
         generation = self._by_lease[job.lease] = Generation(job, self._model)
         self._by_sequence.update(dict.fromkeys(generation.transcripts, generation))
+        self._metered.update({each: each.generated for each in generation.transcripts})
         for choices in generation.starts:
             self._engine.add(choices)
 
     def abort(self, lease: Lease) -> None:
         if generation := self._by_lease.pop(lease, None):
             for sequence in generation.transcripts:
-                del self._by_sequence[sequence]
+                del self._by_sequence[sequence], self._metered[sequence]
                 self._engine.remove(sequence)
 
     def events(self) -> list[Event]:
         advanced: dict[Generation, None] = {}
+        tokens = 0
         for sequence in self._engine.step():
+            tokens += sequence.generated - self._metered[sequence]
+            self._metered[sequence] = sequence.generated
             generation = self._by_sequence[sequence]
             advanced[generation] = None
             generation.advance(sequence)
             if sequence.finish_reason:
                 self._engine.remove(sequence)
+        self._meter.add(tokens)
         events = [event for generation in advanced if (event := generation.event())]
         for event in events:
             if isinstance(event, Outcome):

@@ -97,7 +97,9 @@ class StageBackend:
     def details(self) -> dict[str, Any]:
         blocks = self._runner.blocks
         pool = {"kv_tokens": blocks * BLOCK_SIZE, "kv_use": round(self._blocks_in_use / blocks, 3)}
-        return (self._local.details() if self._local else {}) | self._facts | pool
+        # Only the last stage counts tokens, so that workers' figures add up.
+        own = self._local.details() if self._local else {"tokens_per_second": 0.0}
+        return own | self._facts | pool
 
     def add(self, job: Assignment) -> None:
         if self._local is None:

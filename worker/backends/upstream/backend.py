@@ -18,6 +18,7 @@ from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest, U
 from coordinator.protocol.requests import Request, parse_request
 from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome
 from worker.backends.interface import Event, Meet, PipelineBroken
+from worker.backends.meter import TokenMeter
 from worker.backends.upstream.bodies import unsupported, upstream_body
 from worker.backends.upstream.replies import Reply
 from worker.backends.upstream.server import Server
@@ -49,6 +50,7 @@ class UpstreamBackend:
         self._server = Server(options.upstream or "", options.model)
         self._loop = asyncio.new_event_loop()
         self._window = Window()
+        self._meter = TokenMeter()
         self._arrivals = count()
         self._jobs: dict[Lease, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -81,6 +83,7 @@ class UpstreamBackend:
             "path": "upstream",
             "upstream": self._server.name,
             "concurrency": self._window.limit,
+            **self._meter.details(idle=not self._jobs),
         }
 
     def join(self, meet: Meet, wake: Callable[[], None]) -> str | None:
@@ -167,6 +170,7 @@ class UpstreamBackend:
                     self._back_off(trouble, round, is_first)
                 else:
                     self._window.succeeded(round, time.monotonic() - began, reply.tokens)
+                    self._meter.add(reply.generated)
                     return outcome
             if reply.chunks:
                 message = f"The upstream server's stream broke ({trouble}). Send the request again."

@@ -31,6 +31,7 @@ class Reply:
 
     def __init__(self, job: Assignment, request: Request) -> None:
         self.chunks: list[Json] = []
+        self.generated = 0
         self.tokens = 0.0
         """A measure of the work that the reply took."""
         self._job = job
@@ -82,7 +83,7 @@ class Reply:
         choices = [{"index": at, "logprobs": None} | each for at, each in enumerate(choices)]
         choices.sort(key=lambda choice: choice["index"])
         usage = self._usage or {}
-        generated = usage.get("completion_tokens") or 0
+        self.generated = generated = usage.get("completion_tokens") or 0
         self.tokens = generated + (usage.get("prompt_tokens") or 0) / _PROMPT_TOKENS_A_TOKEN
         _check(self._request, choices, generated)
         kind = "chat.completion" if self._chat else "text_completion"
