@@ -8,7 +8,7 @@ from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.exposition import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
@@ -27,7 +27,7 @@ router = APIRouter()
 @router.get("/metrics")
 def metrics(services: Injected) -> Response:
     exposition = generate_latest(_Metrics(services.store.statistics.snapshot()))
-    return Response(exposition, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(exposition, media_type="text/plain; version=0.0.4")
 
 
 @router.api_route("/ready", methods=["GET", "HEAD"])

@@ -83,7 +83,7 @@ def end_jobs(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
         first = batch.completed + batch.failed - len(lines) + 1
         causes = count_causes(tx, batch_id, lines)
         for number, (job, ending) in enumerate(lines, start=first):
-            rows.append(_result_row(job, ending, number, causes.get(job.id) if causes else None))
+            rows.append(_result_row(job, ending, number, causes.get(job.id)))
         finish_batch_if_done(tx, batch)
     insert_rows(tx.connection, results, _RESULT_COLUMNS, rows)
 

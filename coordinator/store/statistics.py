@@ -137,7 +137,7 @@ class Statistics:
             for at, data in rows:
                 for measure, model, label, amount in orjson.loads(data):
                     by_model[measure, model, label] += amount
-                    if amount and measure in ("ended", "tokens"):
+                    if measure in ("ended", "tokens"):
                         series = label if measure == "ended" else f"{label}_tokens"
                         by_slot[_slot(at), series] += int(amount)
             _add(tx, totals, sorted(_with_few_models(tx, by_model).items()))

@@ -31,18 +31,21 @@ _MODELS = select(queues.c.id, queues.c.model).where(
 _ADD = insert(tallies).inline()
 
 _Amounts = defaultdict[tuple[Measure, int | None, str], float]
+_Attempt = tuple[int | None, float, float | None]
 
 
 def count_endings(tx: Transaction, endings: Sequence[tuple[Record, Ending]]) -> None:
     amounts: _Amounts = defaultdict(float)
+    together = defaultdict(list)
     for job, ending in endings:
-        queue_id = job.queue_id
-        amounts["ended", queue_id, ending.status] += 1
-        if ending.status == "finished":
-            amounts["tokens", queue_id, "prompt"] += ending.input_tokens
-            amounts["tokens", queue_id, "cached"] += ending.cached_tokens
-            amounts["tokens", queue_id, "generated"] += ending.output_tokens
-    _time_attempts(amounts, [job for job, _ in endings], tx.now)
+        together[_attempt(job), ending.status].append(ending)
+    for (attempt, status), alike in together.items():
+        queue_id = attempt[0]
+        amounts["ended", queue_id, status] += len(alike)
+        amounts["tokens", queue_id, "prompt"] += sum(each.input_tokens for each in alike)
+        amounts["tokens", queue_id, "cached"] += sum(each.cached_tokens for each in alike)
+        amounts["tokens", queue_id, "generated"] += sum(each.output_tokens for each in alike)
+        _time(amounts, attempt, len(alike), tx.now)
     _save(tx, amounts)
 
 
@@ -53,23 +56,27 @@ def count_taken_back(
     amounts: _Amounts = defaultdict(float)
     for job in held:
         amounts["taken_back", job.queue_id, outcome] += 1
-    _time_attempts(amounts, requeued, tx.now)
+    for attempt, count in Counter(map(_attempt, requeued)).items():
+        _time(amounts, attempt, count, tx.now)
     _save(tx, amounts)
 
 
-def _time_attempts(amounts: _Amounts, ending: Sequence[Record], now: float) -> None:
-    # Jobs that came in together and were claimed together have the same times.
-    alike = Counter((job.queue_id, job.queued_at, job.started_at) for job in ending)
-    for (queue_id, queued_at, started_at), count in alike.items():
-        if started_at is None:
-            continue
-        spans: dict[Measure, float] = {
-            "waiting_seconds": started_at - queued_at,
-            "running_seconds": now - started_at,
-        }
-        for measure, seconds in spans.items():
-            amounts[measure, queue_id, BUCKETS[bisect_left(BOUNDS, seconds)]] += count
-            amounts[measure, queue_id, SUM] += count * max(0.0, seconds)
+def _attempt(job: Record) -> _Attempt:
+    """The same for jobs that came in together and were claimed together."""
+    return job.queue_id, job.queued_at, job.started_at
+
+
+def _time(amounts: _Amounts, attempt: _Attempt, count: int, now: float) -> None:
+    queue_id, queued_at, started_at = attempt
+    if started_at is None:
+        return
+    spans: dict[Measure, float] = {
+        "waiting_seconds": started_at - queued_at,
+        "running_seconds": now - started_at,
+    }
+    for measure, seconds in spans.items():
+        amounts[measure, queue_id, BUCKETS[bisect_left(BOUNDS, seconds)]] += count
+        amounts[measure, queue_id, SUM] += count * max(0.0, seconds)
 
 
 def _save(tx: Transaction, amounts: _Amounts) -> None:
@@ -78,5 +85,6 @@ def _save(tx: Transaction, amounts: _Amounts) -> None:
     entries = [
         (measure, models.get(queue_id, OTHER_MODELS), label, amount)
         for (measure, queue_id, label), amount in amounts.items()
+        if amount
     ]
     tx.connection.execute(_ADD, {"at": tx.now, "data": orjson.dumps(entries)})

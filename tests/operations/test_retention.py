@@ -31,7 +31,7 @@ from tests.store.actors import (
 )
 
 AGE = 3600
-KEPT = ("facts", "coordinators")
+KEPT = ("facts", "coordinators", "totals", "timeline")
 
 
 @pytest.fixture(autouse=True)
