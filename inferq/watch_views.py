@@ -71,17 +71,19 @@ class Screen:
         self._live = Live(console=console, auto_refresh=False)
 
     def show(self, scene: Scene) -> None:
-        """Workers get up to a third of the height. Of the batches, those that have ended yield."""
+        """Short of room, workers keep a third of it, and batches that have ended yield first."""
         height = self._console.height - 1
         notice = self._fit([_text(scene.outage, "red")] if scene.outage else [], height // 3)
-        workers = self._fit(list(_worker_lines(scene.workers)), max(3, height // 3))
         records = [
             part
             for record in sorted(scene.records, key=lambda record: record.ended)
             for part in _card(record, scene.paces.get(record.id))
         ] or [Text("No batches yet. Queue one with `inferq submit FILE`.", "dim")]
-        room = height - len(notice.lines) - len(workers.lines)
-        self._live.update(Group(self._fit(records, room), workers, notice), refresh=True)
+        room = height - len(notice.lines)
+        spare = room - len(self._fit(records, room).lines)
+        workers = self._fit(list(_worker_lines(scene.workers)), max(4, height // 3, spare))
+        batches = self._fit(records, room - len(workers.lines))
+        self._live.update(Group(batches, workers, notice), refresh=True)
 
     def _fit(self, parts: Sequence[RenderableType], height: int) -> SegmentLines:
         lines = self._console.render_lines(Group(*parts), pad=False)

@@ -65,6 +65,13 @@ def test_a_small_screen_keeps_open_batches_and_workers_and_shows_text_as_text():
     assert lines[-1] == "w ready 0 1,234.6 - m"
 
 
+def test_workers_get_the_room_that_batches_leave():
+    console = Console(file=io.StringIO(), width=80, height=12)
+    with Screen(console) as screen:
+        screen.show(Scene([batch(1)], {}, [worker()] * 7))
+    assert console.file.getvalue().count("ready") == 7
+
+
 def test_a_log_has_a_line_for_each_change(capsys):
     log = Log(as_json=False)
     for done, status, speed in (0, "ready", 1), (0, "ready", 2), (5, "ready", 3), (5, "lost", 3):
