@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import re
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Self
+from urllib.parse import unquote
 
 import uvicorn
 from fastapi import FastAPI
@@ -24,6 +26,10 @@ from coordinator.chores import Chores
 from coordinator.chores.addresses import Addresses
 from coordinator.chores.runner import Step
 from coordinator.chores.webhooks import Courier, signing_key
+from coordinator.launchers.bystander import Bystander
+from coordinator.launchers.commands import clean_environment
+from coordinator.launchers.config import read_config
+from coordinator.launchers.service import Launchers
 from coordinator.protocol.errors import InferqError
 from coordinator.store import Store, sqlite_url
 from coordinator.store.retention import Retention
@@ -96,6 +102,8 @@ class Coordinator:
             # The port comes first, so that a second coordinator started by mistake changes nothing.
             listener = stack.enter_context(_listen(settings.host, settings.port))
             self.url = _url_of(listener)
+            environment = clean_environment(_secrets(settings))
+            config = settings.launchers and read_config(settings.launchers, self.url, environment)
 
             database_url = settings.database_url or sqlite_url(settings.data_dir)
             store = self.store = Store.open(
@@ -115,6 +123,7 @@ class Coordinator:
             addresses = Addresses(settings.webhook_url, settings.webhook_allow)
             allow_webhooks(app, addresses)
 
+            launchers = config and Launchers(store, config, settings.data_dir, environment)
             hand_over = _use_redis(stack, store, wakeups, settings.redis_url)
             chores = Chores(store, _own_chores(stack, store, addresses, settings), hand_over)
             chores.start()
@@ -123,6 +132,8 @@ class Coordinator:
             server = _HttpServer(app, wakeups, listener)
             stack.callback(server.stop)
             server.wait_until_serving()
+            if launchers:  # Last, so that its workers have a server to hand their work back to.
+                stack.enter_context(launchers)
             self._running = stack.pop_all()
         return self
 
@@ -143,6 +154,12 @@ def chores_process(database_url: str, redis_url: str) -> Iterator[None]:
         ChoresProcess(store, redis_url),
     ):
         yield
+
+
+def _secrets(settings: Settings) -> list[str | None]:
+    urls = [settings.database_url, settings.redis_url, settings.webhook_url]
+    passwords = [unquote(each) for url in urls for each in re.findall(r"//.*?:(.*)@", url or "")]
+    return [*urls, *passwords, settings.webhook_secret, settings.private_key]
 
 
 def _check_redis(url: str) -> None:
@@ -171,7 +188,7 @@ def _use_redis(
 def _own_chores(
     stack: ExitStack, store: Store, addresses: Addresses, settings: Settings
 ) -> list[Step]:
-    """The chores that follow from this coordinator's settings, as one step."""
+    """The chores that follow from this coordinator's settings, and the one about launches."""
     steps: list[Step] = []
     if addresses:
         webhooks = Webhooks(store.database, addresses.of)
@@ -180,7 +197,7 @@ def _own_chores(
     if settings.retention_seconds is not None:
         steps.append(Retention(store.database, settings.retention_seconds).step)
     # Retention gets a turn only when every ended batch has been found, or it could go unannounced.
-    return [lambda: any(step() for step in steps)]
+    return [lambda: any(step() for step in steps), Bystander(store).step]
 
 
 class _HttpServer:

@@ -17,14 +17,22 @@ class ExpectedModels:
         self._named_at = dict.fromkeys(names, int(clock()))
         self._heard_at: dict[str, float] = {}
         self._stopped: set[str] = set()
+        self._launched: dict[str, Model] = {}
 
     def __contains__(self, name: str) -> bool:
+        if name in self._launched:
+            return True
         if name not in self._named_at or name in self._stopped:
             return False
         return name not in self._heard_at or self._clock() < self._heard_at[name] + RESTART_SECONDS
 
     def models(self) -> list[Model]:
-        return [Model(id=name, created=at) for name, at in self._named_at.items() if name in self]
+        named = [Model(id=name, created=at) for name, at in self._named_at.items() if name in self]
+        return [*named, *self._launched.values()]
+
+    def set_launched(self, models: Iterable[Model]) -> None:
+        """These get a worker when a job asks for one, however their last worker ended."""
+        self._launched = {model.id: model for model in models}
 
     def hear(self, state: WorkerState) -> None:
         """Take note of a worker's poll."""

@@ -13,6 +13,7 @@ from coordinator.protocol.errors import InvalidRequest, NotFound
 from coordinator.store.access_tables import api_keys
 from coordinator.store.database import Database
 from coordinator.store.ids import is_id, new_id
+from coordinator.store.launch_tables import launches
 
 Role = Literal["user", "worker", "admin"]
 
@@ -126,5 +127,8 @@ class Keys:
             api_keys.c.digest == digest, api_keys.c.revoked_at.is_(None)
         )
         with self._database.read() as connection:
-            row = connection.execute(holder).first()
-        return None if row is None else Caller(*row)
+            if row := connection.execute(holder).first():
+                return Caller(*row)
+            # A launch's key is kept apart: it switches no keys on, and ends with its launch.
+            launch = connection.scalar(select(launches.c.id).where(launches.c.key_digest == digest))
+        return None if launch is None else Caller("", "worker")

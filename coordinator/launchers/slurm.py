@@ -1,0 +1,94 @@
+"""Workers as Slurm jobs. A job's name is its launch's id, so `squeue` finds it after any crash."""
+
+import getpass
+import importlib.util
+import json
+import shutil
+import sys
+import threading
+from collections.abc import Mapping
+
+from coordinator.launchers.commands import TIMEOUT_SECONDS, run
+from coordinator.launchers.config import Recipe
+from coordinator.launchers.interface import Folders, Sighting
+from coordinator.protocol.errors import InferqError
+
+WARNING_SECONDS = 60
+"""A worker is told to hand its work back this long before its time limit, or a minute sooner."""
+
+_OVERRIDES = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", "SUBMITIT_")
+_KEPT = ("SLURM_CONF", "SLURM_JWT")
+
+
+class SlurmLauncher:
+    survey_seconds = 10.0
+    start_seconds = 2 * TIMEOUT_SECONDS
+
+    def __init__(
+        self, folders: Folders, environment: Mapping[str, str], give_up: threading.Event
+    ) -> None:
+        if not importlib.util.find_spec("submitit"):
+            raise InferqError(
+                "The launcher slurm needs more packages: pip install 'inferq[slurm]'."
+            )
+        for program in "sbatch", "squeue", "scancel", "srun":
+            if not shutil.which(program):
+                raise InferqError(f"The launcher slurm needs {program}, which is not on the PATH.")
+        self.site = f"slurm:{getpass.getuser()}"
+        self._folders = folders
+        self._give_up = give_up
+        # Such variables outrank the script, filter the listing, or describe the coordinator's job.
+        self._environment = {
+            name: value
+            for name, value in environment.items()
+            if name.startswith(_KEPT) or not name.startswith(_OVERRIDES)
+        }
+
+    def start(self, launch_id: str, recipe: Recipe, variables: Mapping[str, str]) -> Sighting:
+        resources = recipe.entry.slurm
+        flags = {
+            "time": resources.minutes,
+            "partition": resources.partition,
+            "cpus-per-task": resources.cpus,
+            "gpus-per-node": resources.gpus,
+            "mem": resources.memory,
+            **resources.sbatch,
+            "job-name": launch_id,
+            "output": str(self._folders.log(launch_id)),
+            "export": "ALL",
+            # The worker takes the place of the batch shell, which is what B: signals.
+            "signal": f"B:USR2@{WARNING_SECONDS}",
+            "no-requeue": True,  # A replacement is a new launch, made only if it is needed.
+        }
+        job = {
+            "folder": str(self._folders.make(launch_id)),
+            "command": recipe.command,
+            "setup": resources.setup,
+            "flags": {k.replace("-", "_"): v for k, v in flags.items() if v is not None},
+        }
+        job_id = run(
+            [sys.executable, "-P", "-m", "coordinator.launchers.slurm_submit"],
+            {**self._environment, **variables},
+            json.dumps(job),
+            name="sbatch",
+            give_up=self._give_up,
+        )
+        return Sighting(running=False, handle=job_id.strip())
+
+    def survey(self) -> dict[str, Sighting]:
+        listing = self._run("squeue", "--me", "--all", "--noheader", "--format=%j|%i|%T|%r")
+        found = {}
+        for line in listing.splitlines():
+            if line.startswith(self._folders.prefix):
+                launch_id, job_id, state, reason = line.split("|", 3)
+                waits = state in ("PENDING", "CONFIGURING")
+                has_reason = waits and reason != "None"
+                found[launch_id] = Sighting(not waits, job_id, reason if has_reason else None)
+        return found
+
+    def cancel(self, launch_id: str, sighting: Sighting, *, force: bool) -> None:
+        """Slurm sends SIGTERM, and by itself goes on to SIGKILL."""
+        self._run("scancel", "--quiet", str(sighting.handle))
+
+    def _run(self, *command: str) -> str:
+        return run(command, self._environment, give_up=self._give_up)
