@@ -23,7 +23,7 @@ class Probe:
     def ask(self) -> Future[bool]:
         with self._lock:
             if self._answer is None or self._answer.done():
-                self._answer = answer = Future()
+                self._answer = answer = Future[bool]()
                 answer.set_running_or_notify_cancel()  # Now no caller that gives up can cancel it.
                 threading.Thread(target=self._read, args=[answer], daemon=True).start()
             return self._answer

@@ -74,6 +74,8 @@ class Store:
 
 
 def _log_notes(news: News) -> None:
-    for note in news.notes:
+    """The first listener. It takes the notes out, so that they travel no further."""
+    notes, news.notes = news.notes, []
+    for note in notes:
         ids = {"worker": note.worker} | ({"job": note.job} if note.job else {})
         logger.bind(**ids).log(note.level, "{}", note.message)
