@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from coordinator.store.database import Database, Transaction
 from coordinator.store.encoding import printable
@@ -165,11 +165,11 @@ class Pool:
 def _find_workers(connection: Connection, members: list[Member]) -> None:
     if not members:
         return
-    wanted = [workers.c.id.in_([each.worker_id for each in members if each.worker_id])]
+    wanted: ColumnElement[bool] = workers.c.id.in_([m.worker_id for m in members if m.worker_id])
     if unmet := [each.created_at for each in members if each.worker_id is None]:
-        wanted.append(workers.c.created_at >= int(min(unmet)))
+        wanted |= workers.c.created_at >= int(min(unmet))
     by_id = {member.id: member for member in members}
-    for row in connection.execute(select(workers).where(or_(*wanted))):
+    for row in connection.execute(select(workers).where(wanted)):
         profile = json.loads(row.profile)
         member = by_id.get(str(profile["details"].get("launch")))
         if member and member.worker_id in (None, row.id):
