@@ -16,7 +16,7 @@ from worker.engine.engine import PagedEngine
 from worker.engine.scheduler import Limits
 from worker.model.errors import LoadError
 from worker.model.loading import load_model
-from worker.model.packing import PackedLinear
+from worker.model.cpu.packing import PackedLinear
 from worker.model.preparation import prepare_runner
 from worker.options import Adapter, Stage, WorkerOptions
 from worker.parallel import follower, group

@@ -1,7 +1,10 @@
 """Causal attention that reads the KV pool in place, for prefill and decode alike.
 
-keys:   [blocks, kv_heads, key_size, BLOCK_SIZE], so that one panel scores a whole block
+keys:   [blocks, kv_heads, key_size, BLOCK_SIZE], so that a block's scores are whole panels
 values: [blocks, kv_heads, BLOCK_SIZE, value_size rounded up to whole panels]
+
+A task is a run of the step's tokens. Those among them that see the same block, be they of one
+prompt or of sequences with a common prefix, go over it together.
 """
 
 import math
@@ -9,37 +12,37 @@ import math
 import numba
 import numpy as np
 
-from worker.kernels.simd import PANEL, TILE_ROWS, Array, exp, load, maximum, multiply_panel, store
+from worker.kernels.simd import REORDER, Array, exp, load, maximum, store
+from worker.kernels.tiles import PANEL, TILE_ROWS, multiply_panel
 
-BLOCK_SIZE = PANEL
+BLOCK_SIZE = 32
 
-_ROWS_A_TASK = 24
-"""Query rows (tokens times the heads of a group) that go over the context together."""
-_REORDER = {"reassoc", "contract", "nsz", "arcp"}
+_ROWS_A_TASK = 48
+"""The most query rows (tokens times the heads of a group) that go over the context together."""
 
 
 @numba.njit(cache=True, nogil=True)
-def split_into_tasks(starts: Array, group: int) -> Array:
-    """[tasks, 3] of (sequence, first token, end token)."""
-    width = max(1, _ROWS_A_TASK // group)
-    tasks = np.empty((starts[-1], 3), np.int64)
+def split_into_tasks(sequences: Array, block_tables: Array, group: int, fewest: int) -> Array:
+    """Where each task's tokens begin, then their end. `sequences` has each token's sequence."""
+    width = max(1, min(_ROWS_A_TASK // group, len(sequences) // fewest))
+    bounds = np.zeros(len(sequences) + 1, np.int64)
     count = 0
-    for sequence in range(len(starts) - 1):
-        for first in range(starts[sequence], starts[sequence + 1], width):
-            tasks[count, 0] = sequence
-            tasks[count, 1] = first
-            tasks[count, 2] = min(first + width, starts[sequence + 1])
+    for token in range(1, len(sequences)):
+        related = block_tables[sequences[token], 0] == block_tables[sequences[token - 1], 0]
+        if not related or token - bounds[count] == width:
             count += 1
-    return tasks[:count]
+            bounds[count] = token
+    bounds[count + 1] = len(sequences)
+    return bounds[: count + 2]
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, nogil=True, parallel=True)
 def write_pool(
     keys: Array, values: Array, key: Array, value: Array, slots: Array, copies: Array
 ) -> None:
     """key, value: [tokens, kv_heads, size]"""
     heads, key_size, value_size = key.shape[1], key.shape[2], value.shape[2]
-    for token in range(len(slots)):
+    for token in numba.prange(len(slots)):
         block, offset = divmod(slots[token], BLOCK_SIZE)
         for head in range(heads):
             for i in range(key_size):
@@ -48,103 +51,139 @@ def write_pool(
                 values[block, head, offset, i] = value[token, head, i]
     for copy in range(len(copies)):
         source, source_offset = divmod(copies[copy, 0], BLOCK_SIZE)
-        block, offset = divmod(copies[copy, 1], BLOCK_SIZE)
+        target, target_offset = divmod(copies[copy, 1], BLOCK_SIZE)
         for head in range(heads):
             for i in range(key_size):
-                keys[block, head, i, offset] = keys[source, head, i, source_offset]
+                keys[target, head, i, target_offset] = keys[source, head, i, source_offset]
             for i in range(value_size):
-                values[block, head, offset, i] = values[source, head, source_offset, i]
+                values[target, head, target_offset, i] = values[source, head, source_offset, i]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_REORDER, error_model="numpy")
-def _exponentiate(scores: Array, row: int, first: int, end: int, softcap: float) -> float:
-    """Turn `scores[row, first:end]` into softmax's numerators, and give their sum."""
-    start = row * scores.shape[1]
+@numba.njit(cache=True, nogil=True, fastmath=REORDER, error_model="numpy", _nrt=False)
+def _exponentiate(scores: Array, start: int, first: int, end: int, softcap: float) -> float:
+    """Turn a row's scores from `first` to `end` into softmax's numerators, and give their sum.
+
+    The rest of the blocks in which they lie becomes zero.
+    """
     if softcap:
         for i in range(start + first, start + end):
             store(scores, i, softcap * math.tanh(load(scores, i) / softcap))
-    top = np.float32(-3e38)
-    for i in range(start + first, start + end):
-        top = maximum(top, load(scores, i))
+    low, high = start + first // BLOCK_SIZE * BLOCK_SIZE, start - (-end // BLOCK_SIZE) * BLOCK_SIZE
+    first, end, lowest = start + first, start + end, np.float32(-3e38)
+    top = lowest
+    for i in range(low, high):
+        top = maximum(top, load(scores, i) if first <= i < end else lowest)
     total = np.float32(0)
-    for i in range(start + first, start + end):
+    for i in range(low, high):
         weight = exp(load(scores, i) - top)
+        weight = weight if first <= i < end else np.float32(0)
         store(scores, i, weight)
         total += weight
     return float(total)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_REORDER, error_model="numpy")
+@numba.njit(cache=True, nogil=True, _nrt=False)
+def _list_visits(
+    visits: Array, layout: tuple[Array, Array, Array], first: int, end: int, window: int
+) -> int:
+    """Write a row for each block that a task reads, and give their number.
+
+    A row is the block's number, its place in the context, the first and the end of the task's
+    tokens that see it, and how many of its slots they see.
+    """
+    sequences, positions, block_tables = layout
+    count = furthest = 0
+    for token in range(first, end):
+        furthest = max(furthest, positions[token])
+    for place in range(furthest // BLOCK_SIZE + 1):
+        for token in range(first, end):
+            seen = positions[token] + 1 - place * BLOCK_SIZE
+            if seen <= 0 or seen - BLOCK_SIZE >= window:
+                continue
+            block, own, last = block_tables[sequences[token], place], token - first, count - 1
+            if not (count and visits[last, 0] == block and visits[last, 3] == own):
+                visits[count, 0], visits[count, 1], visits[count, 2] = block, place, own
+                visits[count, 4] = 0
+                count += 1
+            visits[count - 1, 3] = own + 1
+            visits[count - 1, 4] = max(visits[count - 1, 4], min(seen, BLOCK_SIZE))
+    return count
+
+
+@numba.njit(cache=True, nogil=True, fastmath=REORDER, error_model="numpy")
 def _attend_share(
     out: Array,
     query: Array,
     pool: tuple[Array, Array],
+    tasks: Array,
     layout: tuple[Array, Array, Array],
     options: tuple[float, int, float],
     thread: int,
     threads: int,
 ) -> None:
     keys, values = pool
-    tasks, positions, block_tables = layout
+    positions, places = layout[1], layout[2].shape[1]
     scale, window, softcap = options
     heads, key_size, value_size = query.shape[1], query.shape[2], out.shape[2]
     kv_heads, padded_size = keys.shape[1], values.shape[3]
+    key_block, value_block = key_size * BLOCK_SIZE, padded_size * BLOCK_SIZE
     group = heads // kv_heads
     most_rows = max(_ROWS_A_TASK, group)
-    # One panel more than the context: a stride that is a power of two would thrash the cache.
-    stride = (block_tables.shape[1] | 1) * BLOCK_SIZE
+    # An odd number of blocks: a stride that is a power of two would thrash the cache.
+    stride = (places | 1) * BLOCK_SIZE
     queries = np.empty((most_rows, key_size), np.float32)
     scores = np.empty((most_rows, stride), np.float32)
     mixed = np.empty((most_rows, padded_size), np.float32)
     totals = np.empty(most_rows, np.float32)
+    visits = np.empty((most_rows // group * places, 5), np.int64)
 
     # Neighbouring tasks cost about the same, so taking turns balances the threads.
-    for turn in range(thread, len(tasks) * kv_heads, threads):
+    for turn in range(thread, (len(tasks) - 1) * kv_heads, threads):
         task, kv_head = divmod(turn, kv_heads)
-        sequence, first_token = tasks[task, 0], tasks[task, 1]
-        rows = (tasks[task, 2] - first_token) * group
-        first_position = positions[first_token]
-        end = first_position + rows // group
-        first_block = max(0, first_position + 1 - window) // BLOCK_SIZE
-        end_block = (end + BLOCK_SIZE - 1) // BLOCK_SIZE
+        first_token = tasks[task]
+        rows = (tasks[task + 1] - first_token) * group
+        count = _list_visits(visits, layout, first_token, tasks[task + 1], window)
 
         for row in range(rows):
             at = ((first_token + row // group) * heads + kv_head * group + row % group) * key_size
             for i in range(key_size):
                 store(queries, row * key_size + i, load(query, at + i) * np.float32(scale))
+            for i in range(padded_size):
+                store(mixed, row * padded_size + i, 0)
 
-        for block in range(first_block, end_block):
-            at = (block_tables[sequence, block] * kv_heads + kv_head) * key_size * BLOCK_SIZE
-            for row in range(0, rows, TILE_ROWS):
-                multiply_panel(
-                    (scores, row * stride + block * BLOCK_SIZE, stride),
-                    (queries, row * key_size, key_size),
-                    (keys, at, np.int64(BLOCK_SIZE)),
-                    (min(TILE_ROWS, rows - row), key_size),
-                    False,
-                )
+        for visit in range(count):
+            at = (visits[visit, 0] * kv_heads + kv_head) * key_block
+            coming = (visits[min(visit + 1, count - 1), 0] * kv_heads + kv_head) * key_block
+            start, end_row = visits[visit, 1] * BLOCK_SIZE, visits[visit, 3] * group
+            for row in range(visits[visit, 2] * group, end_row, TILE_ROWS):
+                for column in range(0, visits[visit, 4], PANEL):
+                    multiply_panel(
+                        (scores, row * stride + start + column, stride),
+                        (queries, row * key_size, key_size),
+                        (keys, at + column, np.int64(BLOCK_SIZE)),
+                        (min(TILE_ROWS, end_row - row), key_size),
+                        (keys, coming + column * key_size, np.int64(PANEL)),
+                        False,
+                    )
 
         for row in range(rows):
-            seen_end = first_position + row // group + 1
-            seen_first = max(0, seen_end - window)
-            for i in range(first_block * BLOCK_SIZE, seen_first):
-                store(scores, row * stride + i, 0)
-            for i in range(seen_end, end):
-                store(scores, row * stride + i, 0)
-            totals[row] = _exponentiate(scores, row, seen_first, seen_end, softcap)
+            end = positions[first_token + row // group] + 1
+            totals[row] = _exponentiate(scores, row * stride, max(0, end - window), end, softcap)
 
-        for block in range(first_block, end_block):
-            at = (block_tables[sequence, block] * kv_heads + kv_head) * BLOCK_SIZE * padded_size
-            # Slots past the end may hold anything, and zero times NaN is not zero.
-            depth = min(BLOCK_SIZE, end - block * BLOCK_SIZE)
-            for row in range(0, rows, TILE_ROWS):
+        for visit in range(count):
+            at = (visits[visit, 0] * kv_heads + kv_head) * value_block
+            coming = (visits[min(visit + 1, count - 1), 0] * kv_heads + kv_head) * value_block
+            start, end_row = visits[visit, 1] * BLOCK_SIZE, visits[visit, 3] * group
+            for row in range(visits[visit, 2] * group, end_row, TILE_ROWS):
                 for column in range(0, padded_size, PANEL):
                     multiply_panel(
                         (mixed, row * padded_size + column, padded_size),
-                        (scores, row * stride + block * BLOCK_SIZE, stride),
+                        (scores, row * stride + start, stride),
                         (values, at + column, padded_size),
-                        (min(TILE_ROWS, rows - row), depth),
-                        block > first_block,
+                        # Slots past the end may hold anything, and zero times NaN is not zero.
+                        (min(TILE_ROWS, end_row - row), visits[visit, 4]),
+                        (values, coming + column * BLOCK_SIZE, np.int64(PANEL)),
+                        True,
                     )
 
         for row in range(rows):
@@ -161,6 +200,7 @@ def attend(
     keys: Array,
     values: Array,
     tasks: Array,
+    sequences: Array,
     positions: Array,
     block_tables: Array,
     scale: float,
@@ -170,6 +210,6 @@ def attend(
 ) -> None:
     """out, query: [tokens, heads, size], contiguous. A `softcap` of 0 is none."""
     for thread in numba.prange(threads):
-        layout = (tasks, positions, block_tables)
+        layout = (sequences, positions, block_tables)
         options = (scale, window, softcap)
-        _attend_share(out, query, (keys, values), layout, options, np.int64(thread), threads)
+        _attend_share(out, query, (keys, values), tasks, layout, options, np.int64(thread), threads)

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from worker.model.adapters import attach_adapters
+from worker.model.attention.interface import IMPLEMENTATION
 from worker.model.devices import free_bytes, is_out_of_memory
 from worker.model.errors import LoadError, NotPaged
 from worker.model.loading import LoadedModel
 from worker.model.memory import Room, pool_blocks, size, smaller_weights, too_little
-from worker.model.packing import pack_weights
 from worker.model.probe import Probe
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Step
@@ -80,12 +80,14 @@ def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
     model = loaded.model
     probe = Probe(model)
     use_adapter = attach_adapters(model, options, loaded.span)
+    model.set_attn_implementation(IMPLEMENTATION)
+    fused = 0
     if model.device.type == "cpu":
-        from worker.kernels.simd import share_torch_threads  # A GPU machine need not have numba.
+        from worker.model.cpu.packing import pack_model  # A GPU machine need not have numba.
 
-        share_torch_threads()
-        pack_weights(model, model.dtype)
+        fused = pack_model(model, False)
     runner = Runner(model, loaded.span, use_adapter)
+    runner.fused_layers = fused
     runner.allocate(_PROBE_BLOCKS)
     probe.check(runner)
     return runner

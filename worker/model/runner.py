@@ -41,6 +41,7 @@ class StepRunner(Protocol):
 
 class Runner:
     recovers = True
+    fused_layers = 0
 
     def __init__(
         self,
@@ -110,6 +111,7 @@ class Runner:
             logits_to_keep=torch.from_numpy(logit_rows).to(self._device),
             use_cache=False,
             paged_attend=attend,
+            logit_rows=logit_rows,
         ).logits
         return logits[0].float()
 

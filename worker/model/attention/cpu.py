@@ -1,14 +1,16 @@
 """Paged attention on the compiled CPU kernels, in float32 or bfloat16."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from worker.kernels.attention import attend, split_into_tasks, write_pool
-from worker.kernels.simd import PANEL, Array, as_array
+from worker.kernels import attention as kernels
+from worker.kernels.simd import Array, as_array, as_tensor, empty
+from worker.kernels.tiles import PANEL
 from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
 from worker.model.step import BLOCK_SIZE, Step
 
-assert BLOCK_SIZE == PANEL, "the kernels score a block as one panel"
+assert BLOCK_SIZE == kernels.BLOCK_SIZE
 
 _NO_WINDOW = 2**40
 
@@ -19,7 +21,7 @@ class CpuAttention(PagedAttention):
     ) -> None:
         def pool(*shape: int) -> Array:
             # Left untouched, so that a block takes memory only once it is used.
-            return as_array(torch.empty(blocks, *shape, dtype=dtype))
+            return empty((blocks, *shape), dtype)
 
         self._dtype = dtype
         self._keys = [pool(shape.kv_heads, shape.key_size, BLOCK_SIZE) for shape in shapes]
@@ -30,6 +32,8 @@ class CpuAttention(PagedAttention):
 
     def begin(self, step: Step) -> None:
         self._step = step
+        self._sequences = np.repeat(np.arange(len(step.block_tables)), np.diff(step.starts))
+        self._threads = torch.get_num_threads()
         self._tasks_by_group: dict[int, Array] = {}
 
     def attend(
@@ -37,25 +41,26 @@ class CpuAttention(PagedAttention):
     ) -> Tensor:
         step, keys, values = self._step, self._keys[layer], self._values[layer]
         tokens, heads, _ = query.shape
-        group = heads // key.shape[1]
+        group = heads // keys.shape[1]
         if group not in self._tasks_by_group:
-            self._tasks_by_group[group] = split_into_tasks(step.starts, group)
-        write_pool(keys, values, self._array(key), self._array(value), step.slots, step.copies)
-        out = torch.empty(tokens, heads, value.shape[2], dtype=self._dtype)
-        attend(
-            as_array(out),
-            self._array(query),
+            self._tasks_by_group[group] = kernels.split_into_tasks(
+                self._sequences, step.block_tables, group, self._threads
+            )
+        queries, new_keys, new_values = (as_array(each, self._dtype) for each in (query, key, value))
+        kernels.write_pool(keys, values, new_keys, new_values, step.slots, step.copies)
+        out = empty((tokens, heads, new_values.shape[2]), self._dtype)
+        kernels.attend(
+            out,
+            queries,
             keys,
             values,
             self._tasks_by_group[group],
+            self._sequences,
             step.positions,
             step.block_tables,
             float(scoring.scale),
             scoring.window or _NO_WINDOW,
             float(scoring.softcap or 0),
-            torch.get_num_threads(),
+            self._threads,
         )
-        return out
-
-    def _array(self, states: Tensor) -> Array:
-        return as_array(states.to(self._dtype).contiguous())
+        return as_tensor(out)

@@ -1,0 +1,1 @@
+"""Transformations that make a loaded model fast on a CPU."""

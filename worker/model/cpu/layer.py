@@ -1,0 +1,79 @@
+"""A gated decoder layer as a handful of kernel calls, in place of some sixty tensor operations."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from worker.kernels.linear import ADD, GATE
+from worker.kernels.rows import normalise, split_and_rotate
+from worker.kernels.simd import Array, as_array, as_tensor, empty
+from worker.model.attention.interface import Attend
+from worker.model.cpu.weights import Packer, interleave_gate
+from worker.model.fusion import LayerParts, Norm, joined
+from worker.model.step import Indices
+
+
+class FusedLayer(nn.Module):
+    def __init__(self, parts: LayerParts, packer: Packer) -> None:
+        super().__init__()
+        self._dtype, self._operand = packer.dtype, packer.operand
+        self._heads, self._kv_heads, self._size = parts.heads, parts.kv_heads, parts.head_size
+        self._scoring, self._is_last = parts.scoring, parts.is_last
+        self._norms = [_as_arrays(norm) for norm in (parts.attention_norm, parts.mlp_norm)]
+        head_norms = [_as_arrays(norm) for norm in parts.head_norms] or [(np.empty(0), 0.0)] * 2
+        self._head_norms = np.array([weight for weight, _ in head_norms], np.float32)
+        self._head_epsilon = head_norms[0][1]
+        self._qkv = packer.pack(*joined(parts.qkv, torch.cat))
+        self._output = packer.pack(parts.output.weight, parts.output.bias)
+        self._gate_up = packer.pack(*joined(parts.gate_up, lambda both: interleave_gate(*both)))
+        self._down = packer.pack(parts.down.weight, parts.down.bias)
+        self._inner_size = parts.down.in_features
+
+    def forward(
+        self,
+        hidden_states: Tensor,  # [1, tokens, hidden]
+        *_: Any,
+        position_embeddings: tuple[Tensor, Tensor],
+        paged_attend: Attend,
+        logit_rows: Indices | None = None,
+        **__: Any,
+    ) -> Tensor:
+        stream = as_array(hidden_states, torch.float32)[0].copy()
+        attended = self._attend(stream, position_embeddings, paged_attend)
+        if self._is_last and logit_rows is not None and len(logit_rows) < len(stream):
+            # The other tokens have left their keys and values, and nothing more reads them.
+            stream[logit_rows] = self._finish(stream[logit_rows], attended[logit_rows])
+        else:
+            self._finish(stream, attended)
+        return as_tensor(stream[None]).to(self._dtype)
+
+    def _attend(self, stream: Array, waves: tuple[Tensor, Tensor], attend: Attend) -> Array:
+        tokens = len(stream)
+        counts = (self._heads, self._kv_heads, self._kv_heads)
+        query, key, value = (empty((tokens, heads, self._size), self._dtype) for heads in counts)
+        cos, sin = (as_array(wave, self._dtype) for wave in waves)
+        projected = self._qkv.times(self._normalised(stream, *self._norms[0]))
+        split_and_rotate(
+            query, key, value, projected, cos, sin, self._head_norms, self._head_epsilon
+        )
+        attended = attend(as_tensor(query), as_tensor(key), as_tensor(value), self._scoring)
+        return as_array(attended, self._operand).reshape(tokens, -1)
+
+    def _finish(self, stream: Array, attended: Array) -> Array:
+        """Add both of the layer's updates to the residual stream."""
+        self._output.into(stream, attended, ADD)
+        inner = empty((len(stream), self._inner_size), self._operand)
+        self._gate_up.into(inner, self._normalised(stream, *self._norms[1]), GATE)
+        self._down.into(stream, inner, ADD)
+        return stream
+
+    def _normalised(self, stream: Array, weight: Array, epsilon: float) -> Array:
+        out = empty(stream.shape, self._operand)
+        normalise(out, stream, weight, epsilon)
+        return out
+
+
+def _as_arrays(norm: Norm) -> tuple[Array, float]:
+    return as_array(norm.weight, torch.float32), norm.epsilon

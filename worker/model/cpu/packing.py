@@ -1,0 +1,93 @@
+"""Puts a CPU model on the compiled kernels: whole layers where it can, else each linear layer."""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from worker.kernels.simd import as_array, as_tensor, share_torch_threads
+from worker.model.adapter_layers import AdaptedLayer
+from worker.model.cpu.layer import FusedLayer
+from worker.model.cpu.weights import Packer
+from worker.model.fusion import fuse_layers
+
+_TYPICAL_ROWS = 64
+_INT8_TOLERANCE = 0.1
+# glibc's names for the settings of `mallopt`.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, weight: Tensor, bias: Tensor | None, packer: Packer) -> None:
+        """weight: [outputs, inputs]"""
+        super().__init__()
+        self._packed, self._operand = packer.pack(weight, bias), packer.operand
+        # Some families look here for the dtype and the device.
+        self.weight = weight.new_empty(0)
+
+    def forward(self, states: Tensor) -> Tensor:
+        rows = as_array(states, self._operand).reshape(-1, states.shape[-1])
+        out = self._packed.times(rows)
+        return as_tensor(out.reshape(*states.shape[:-1], out.shape[1])).to(states.dtype)
+
+
+class OneDnnLinear(nn.Module):
+    """For Intel's matrix unit (AMX), which the kernels do not use."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        self._bias = bias
+        self.weight = weight.new_empty(0)
+
+    def forward(self, states: Tensor) -> Tensor:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(
+            states, self._packed, self._bias, "none", [], ""
+        )
+        return out
+
+
+def pack_model(model: PreTrainedModel, int8: bool) -> int:
+    """Change the model in place, and give the number of layers that were fused."""
+    share_torch_threads()
+    dtype, fused = model.dtype, 0
+    if dtype is torch.bfloat16 and not int8 and _has_matrix_unit():
+        _replace_linears(model, OneDnnLinear)
+    elif dtype in (torch.float32, torch.bfloat16):
+        packer = Packer(dtype, int8)
+        fuse = partial(FusedLayer, packer=packer)
+        fused = fuse_layers(model, fuse, _INT8_TOLERANCE if int8 else None)
+        _replace_linears(model, partial(PackedLinear, packer=packer))
+    _tune_allocator()
+    return fused
+
+
+def _has_matrix_unit() -> bool:
+    return torch.cpu._is_amx_tile_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _replace_linears(model: nn.Module, make: Callable[[Tensor, Tensor | None], nn.Module]) -> None:
+    for parent in [module for module in model.modules() if list(module.children())]:
+        if isinstance(parent, AdaptedLayer) and parent.weight_updates:
+            continue  # Such an update is added to the weight in its stock layout.
+        for name, child in list(parent.named_children()):
+            # Exact types: a subclass may compute something else.
+            if type(child) is nn.Linear or type(child) is Conv1D:
+                weight = child.weight.T if type(child) is Conv1D else child.weight
+                if weight.shape[1] % 2 == 0:
+                    setattr(parent, name, make(weight.detach(), child.bias))
+
+
+def _tune_allocator() -> None:
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):  # Not glibc.
+        return
+    # It would keep the old weights' memory, which is nearly a second copy of a small model,
+    libc.malloc_trim(0)
+    # and give back each step's, only to fault it in again page by page.
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
