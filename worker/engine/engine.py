@@ -30,6 +30,8 @@ class PagedEngine:
         self._runner = runner
         self._feed = feed
         self._in_flight: deque[tuple[Plan, Step]] = deque()
+        self._guessed: dict[Sequence, deque[tuple[int, Tensor]]] = {}
+        """Tokens that the last step guessed, each with the logits that follow it."""
         self._full_limits = limits
         self._good_steps = 0
         self.scheduler = Scheduler(BlockPool(runner.blocks), limits)
@@ -66,7 +68,25 @@ class PagedEngine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Run one forward pass, and give the sequences that gained a token or ended."""
+        """Give the sequences that gained a token or ended, after one forward pass at most."""
+        advanced = self._follow_guesses() or self._run_next()
+        for sequence in advanced:
+            if sequence.finish_reason:
+                self.scheduler.remove(sequence)
+        return advanced
+
+    def _follow_guesses(self) -> list[Sequence]:
+        self._guessed = {
+            sequence: guesses
+            for sequence, guesses in self._guessed.items()
+            if guesses and sequence.blocks and guesses[0][0] == sequence.tokens[-1]
+        }
+        for sequence, guesses in self._guessed.items():
+            self.scheduler.confirm_guess(sequence)
+            extend([sequence], guesses.popleft()[1][None])
+        return list(self._guessed)
+
+    def _run_next(self) -> list[Sequence]:
         # One a stage and no more: the decoding sequences would spread over any further steps,
         # and each step costs a reading of the weights.
         stages = self._full_limits.stages
@@ -87,15 +107,12 @@ class PagedEngine:
             self._good_steps += 1
             if self._good_steps % _STEPS_BEFORE_GROWING == 0:
                 self._resize(2 * self.scheduler.limits.step_tokens)
-        for sequence in advanced:
-            if sequence.finish_reason:
-                self.scheduler.remove(sequence)
         return advanced
 
     def _run(self, plan: Plan, step: Step) -> list[Sequence]:
         logits = self._runner.run(step)
         if plan.scores:
-            fill_scores(logits[len(plan.sampled) :], plan.scores)
+            fill_scores(logits[len(plan.sampled) : plan.logit_rows], plan.scores)
         advanced, rows = [], {}
         for row, leader in enumerate(plan.sampled):
             if not leader.in_flight:  # It was removed while the step was on its way.
@@ -106,6 +123,9 @@ class PagedEngine:
                     rows[sequence] = row
         if rows:
             extend(list(rows), _select(logits, list(rows.values())))
+        ahead = iter(logits[plan.logit_rows :] if plan.guesses else ())
+        for sequence, tokens in plan.guesses.items():
+            self._guessed[sequence] = deque(zip(tokens, ahead, strict=False))
         return advanced
 
     def _shrink(self, plan: Plan) -> list[Sequence]:

@@ -13,6 +13,11 @@ def blocks_needed(sequence: Sequence, count: int) -> int:
     return blocks_for(sequence.computed + count) - len(sequence.blocks) + _diverges(sequence)
 
 
+def spare_slots(sequence: Sequence) -> int:
+    """How many more tokens its last block can take."""
+    return 0 if _diverges(sequence) else -sequence.computed % BLOCK_SIZE
+
+
 def _diverges(sequence: Sequence) -> bool:
     """Whether its last block goes on with another sequence's tokens, and so must be copied."""
     offset = sequence.computed % BLOCK_SIZE
@@ -26,7 +31,9 @@ class Plan:
         self.sampled: list[Sequence] = []
         """The sequences that get a token. The step's first logit rows are theirs."""
         self.scores: list[Score] = []
-        """The scores to fill, from the rest of the logit rows."""
+        """The scores to fill, from the next logit rows."""
+        self.guesses: dict[Sequence, list[int]] = {}
+        """Tokens that may come after those of the step. The last logit rows are theirs."""
         self._pool = pool
         self._tokens: list[int] = []
         self._positions: list[int] = []
@@ -35,6 +42,7 @@ class Plan:
         self._tables: list[list[int]] = []
         self._sampled_rows: list[int] = []
         self._scored_rows: list[int] = []
+        self._guessed_rows: list[int] = []
         self._source_by_target: dict[int, int] = {}
         self._copied_blocks: list[Block] = []
 
@@ -69,12 +77,20 @@ class Plan:
             self._tokens += tokens
             sequence.computed = stop
         self.sequences.append(sequence)
-        self._positions += range(start, end)
-        self._starts.append(len(self._tokens))
-        self._tables.append([block.number for block in sequence.blocks])
+        self._end_run(sequence, range(start, end))
         if end == len(sequence.tokens):
             self.sampled.append(sequence)
             self._sampled_rows.append(len(self._tokens) - 1)
+
+    def add_guesses(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Call this last. They take `spare_slots`, of which the pool is not told."""
+        start, first_row = sequence.computed, len(self._tokens)
+        slot = sequence.blocks[-1].number * BLOCK_SIZE + start % BLOCK_SIZE
+        self.guesses[sequence] = tokens
+        self._tokens += tokens
+        self._slots += range(slot, slot + len(tokens))
+        self._guessed_rows += range(first_row, len(self._tokens))
+        self._end_run(sequence, range(start, start + len(tokens)))
 
     def close(self) -> Step:
         # Held until now, so that no sequence of this step overwrites them before the copy.
@@ -90,9 +106,14 @@ class Plan:
             starts=_indices(self._starts),
             block_tables=tables,
             copies=np.array(copies, np.int64).reshape(-1, 2),
-            logit_rows=_indices(self._sampled_rows + self._scored_rows),
+            logit_rows=_indices(self._sampled_rows + self._scored_rows + self._guessed_rows),
             adapter=self.adapter,
         )
+
+    def _end_run(self, sequence: Sequence, positions: range) -> None:
+        self._positions += positions
+        self._starts.append(len(self._tokens))
+        self._tables.append([block.number for block in sequence.blocks])
 
     def _append_block(self, sequence: Sequence) -> Block:
         block = self._pool.allocate(sequence.blocks[-1] if sequence.blocks else None, self.adapter)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 
 from worker.engine.block_pool import BlockPool, blocks_for
-from worker.engine.plan import Plan, blocks_needed
+from worker.engine.guessing import guess
+from worker.engine.plan import Plan, blocks_needed, spare_slots
 from worker.engine.sequence import Sequence
 from worker.model.step import BLOCK_SIZE
 
@@ -19,6 +20,8 @@ class Limits:
     """Each is as long as the vocabulary, so they are most of a scoring step's memory."""
     stages: int = 1
     """Decoding sequences are shared out among this many steps, so that each stage has one."""
+    free_tokens: int = 0
+    """A step of this many tokens takes little longer than one of fewer, so guesses fill it up."""
 
 
 class Scheduler:
@@ -85,7 +88,26 @@ class Scheduler:
             if plan := self._schedule(adapter):
                 self._last_adapter = adapter
                 break
+        self._fill_with_guesses(plan)
         return plan
+
+    def confirm_guess(self, sequence: Sequence) -> None:
+        """Its last token was guessed, so the pool has its keys and values already."""
+        score = sequence.score_at(sequence.computed)
+        self.pool.write(sequence.blocks[-1], sequence.tokens[-1:], [score])
+        sequence.computed += 1
+
+    def _fill_with_guesses(self, plan: Plan) -> None:
+        limits = self.limits
+        if limits.stages > 1:  # Another step could take the guesses' slots while they are in use.
+            return
+        size = min(limits.free_tokens, limits.step_tokens, limits.logit_rows)
+        for turn, sequence in enumerate(plan.sampled):
+            share = -(-(size - len(plan)) // (len(plan.sampled) - turn))
+            wanted = sequence.sampling.max_tokens - sequence.generated - 1
+            count = 0 if sequence.followers else min(share, wanted, spare_slots(sequence))
+            if count > 0 and (tokens := guess(sequence.tokens, count)):
+                plan.add_guesses(sequence, tokens)
 
     def _schedule(self, adapter: int) -> Plan:
         plan = Plan(self.pool, adapter)

@@ -13,7 +13,7 @@ from worker.model.runner import StepRunner
 from worker.model.step import Step
 
 LIMITS = {
-    "cpu": Limits(step_tokens=512, sequences=64),
+    "cpu": Limits(step_tokens=512, sequences=64, free_tokens=6),
     "cuda": Limits(step_tokens=GPU_STEP_TOKENS, sequences=GPU_SEQUENCES, logit_rows=GPU_LOGIT_ROWS),
 }
 
