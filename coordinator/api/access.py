@@ -5,13 +5,15 @@ import re
 import socket
 import time
 
+from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from coordinator.api.origins import OriginGuard
+from coordinator.api.origins import OriginGuard, check_same_origin
+from coordinator.api.page_replies import refusal_reply
 from coordinator.api.replies import error_reply
 from coordinator.api.services import Services
+from coordinator.api.sessions import COOKIE
 from coordinator.protocol.errors import ApiError, Forbidden, InferqError, Unauthorized
 from coordinator.store import Store
 from coordinator.store.keys import ANYONE, TRUST_SECONDS, Caller, Keys, Role, digest_of, new_secret
@@ -20,12 +22,15 @@ LOCAL_WORKER_KEY = new_secret()
 """A worker key for this process's own children. It is never stored, and dies with the process."""
 
 _LOCAL_WORKER = {digest_of(LOCAL_WORKER_KEY): Caller("", "worker")}
-_PUBLIC_PATHS = {"/health"}
+_PUBLIC_PATHS = re.compile(r"/health|/ready|/ui/(static/[^/]+|sign-in|sign-out)")
+_PAGES = re.compile(r"/|/ui/.*", re.DOTALL)
 _WORK_ROUTES = re.compile(
     r"POST /v1/workers/[^/]+/(poll|report|meet)"
     r"|GET /eth/instructions/.*|POST /eth/update_status/[^/]+"
 )
-_USER_ROUTES = re.compile(r"GET /v1/.*|[A-Z]+ /v1/(?!workers).*", re.DOTALL)
+_USER_ROUTES = re.compile(
+    r"(GET|HEAD) /(|metrics|ui/.*)|GET /v1/.*|[A-Z]+ /(v1|ui)/(?!workers).*", re.DOTALL
+)
 
 
 def check_exposure(store: Store, host: str, allow_no_keys: bool) -> None:
@@ -63,20 +68,28 @@ class Gate:
         self._trusted_until = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"] not in _PUBLIC_PATHS:
+        if scope["type"] != "lifespan" and not _PUBLIC_PATHS.fullmatch(scope["path"]):
             services: Services = scope["state"]["services"]
+            request, is_page = Request(scope), _PAGES.fullmatch(scope["path"]) is not None
             try:
-                caller = await self._admit(scope, services)
+                caller = await self._admit(request, services, is_page=is_page)
             except ApiError as error:
-                return await error_reply(error)(scope, receive, send)
+                reply = refusal_reply(request, error) if is_page else error_reply(error)
+                return await reply(scope, receive, send)
             scope["state"] = {"services": services.for_caller(caller)}
         await self._app(scope, receive, send)
 
-    async def _admit(self, scope: Scope, services: Services) -> Caller:
-        headers = Headers(scope=scope)
-        role = _role_for(f"{scope['method']} {scope['path']}")
+    async def _admit(self, request: Request, services: Services, *, is_page: bool) -> Caller:
+        headers = request.headers
+        role = _role_for(f"{request.method} {request.scope['path']}")
         scheme, _, secret = headers.get("authorization", "").partition(" ")
         secret = secret.strip() if scheme.lower() == "bearer" else ""
+        if is_page:
+            # A link from anywhere may open a page: that changes nothing, and only its user sees it.
+            if request.method not in ("GET", "HEAD"):
+                check_same_origin(headers)
+            if not secret and (cookie := request.cookies.get(COOKIE)):
+                secret = await run_in_threadpool(services.sessions.unseal, cookie)
         caller = await self._identify(digest_of(secret), services, is_work=role == "worker")
         if caller is None and secret:
             raise Unauthorized("The API key is unknown or revoked.", code="invalid_api_key")
@@ -86,7 +99,9 @@ class Gate:
                 "or send 'Authorization: Bearer KEY'.",
                 code="missing_api_key",
             )
-        if caller is ANYONE:
+        if caller is ANYONE and is_page:
+            self._origins.check_host(headers)
+        elif caller is ANYONE:
             self._origins.check(headers, is_work=role == "worker")
         elif caller.role not in (role, "admin"):
             raise Forbidden(

@@ -1,7 +1,7 @@
-"""Keeps web pages away from a coordinator that has no keys.
+"""Keeps other sites' pages from using what a browser is trusted with.
 
-Such a coordinator trusts whoever can reach it, and any page in its user's browser can. With keys
-none of this is needed, since a browser never adds one by itself.
+A coordinator with no keys trusts whoever can reach it, and any page in its user's browser can. With
+keys only the dashboard needs this, since a browser adds its cookie by itself, but never a key.
 """
 
 import ipaddress
@@ -11,6 +11,24 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from coordinator.protocol.errors import Forbidden
+
+
+def check_same_origin(headers: Headers) -> None:
+    """Pages cannot set these headers. A program sends none of them, and passes."""
+    if (site := headers.get("sec-fetch-site")) is not None:
+        # The browser's own verdict, which holds even if a proxy has changed the host.
+        is_ours = site in ("none", "same-origin")
+    else:
+        page = headers.get("origin") or headers.get("referer")
+        host = headers.get("host", "localhost").lower()
+        is_ours = page is None or page.lower().partition("://")[2].partition("/")[0] == host
+    if not is_ours:
+        raise _cross_origin()
+
+
+def _cross_origin() -> Forbidden:
+    message = "The coordinator takes no such request from web pages of other origins."
+    return Forbidden(message, code="cross_origin")
 
 
 class OriginGuard:
@@ -23,24 +41,20 @@ class OriginGuard:
             self._suffixes += (".local", ".internal")
 
     def check(self, headers: Headers, *, is_work: bool) -> None:
+        self.check_host(headers)
+        check_same_origin(headers)
+        # A GET can lease a job. Over plain HTTP beyond loopback an <img> need not say where it is
+        # from, but it cannot hide that it is a browser's.
+        if is_work and headers.get("user-agent", "").startswith("Mozilla/"):
+            raise _cross_origin()
+
+    def check_host(self, headers: Headers) -> None:
         host = headers.get("host", "localhost").lower()
         if not self._is_ours(host):
             raise Forbidden(
                 f"A coordinator with no keys does not answer to the name {host[:200]!r}. "
                 "Use its IP address, or create a key with `inferq keys create`.",
                 code="unknown_host",
-            )
-        page = headers.get("origin") or headers.get("referer")
-        if (
-            (page is not None and page.lower().partition("://")[2].partition("/")[0] != host)
-            or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-            # A GET can lease a job. Over plain HTTP beyond loopback an <img> need send none of the
-            # headers above, but it cannot hide that it is a browser's.
-            or (is_work and headers.get("user-agent", "").startswith("Mozilla/"))
-        ):
-            raise Forbidden(
-                "A coordinator with no keys takes no requests from web pages of other origins.",
-                code="cross_origin",
             )
 
     def _is_ours(self, host: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Annotated, TypeVar, TypeVarTuple
 
 from fastapi import Depends, Request
 
+from coordinator.api.sessions import Sessions
 from coordinator.api.wakeups import Wakeups
 from coordinator.store import Store
 from coordinator.store.keys import ANYONE, Caller
@@ -22,6 +23,8 @@ class Services:
     store: Store
     wakeups: Wakeups
     worker_threads: Executor
+    sessions: Sessions
+    caller: Caller = ANYONE
 
     def for_caller(self, caller: Caller) -> "Services":
         """With a store that holds only this caller's data, so that no route can forget to ask."""
@@ -31,7 +34,8 @@ class Services:
         store.jobs = store.jobs.for_caller(caller)
         store.files = store.files.for_caller(caller)
         store.batches = store.batches.for_caller(caller)
-        return replace(self, store=store)
+        store.history = store.history.for_caller(caller)
+        return replace(self, store=store, caller=caller)
 
     async def for_worker(
         self, call: Callable[[*_Arguments], _Result], *arguments: *_Arguments

@@ -1,0 +1,5 @@
+"""The dashboard's pages, drawn on the server. `api/pages.py` has their routes."""
+
+from pathlib import Path
+
+STATIC = Path(__file__).with_name("static")

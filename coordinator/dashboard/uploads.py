@@ -1,0 +1,45 @@
+"""Starts a batch from a file alone: its first line names the endpoint."""
+
+import json
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
+from typing import BinaryIO
+
+from coordinator.chores.ingest import MAX_LINE_BYTES
+from coordinator.protocol.errors import ApiError, InvalidRequest
+from coordinator.protocol.records import Batch
+from coordinator.protocol.requests import CHAT_URL, COMPLETIONS_URL, check_url
+from coordinator.store import Store
+
+_OTHER_FORMS = "For CSV, Parquet, text or bare prompts, use `inferq submit FILE --model MODEL`."
+
+
+def start(store: Store, filename: str, content: BinaryIO) -> Batch:
+    endpoint = _endpoint(content.read(MAX_LINE_BYTES + 1))
+    content.seek(0)
+    file = store.files.create(filename, "batch", content)
+    try:
+        return store.batches.create(file.id, endpoint)
+    except ApiError:
+        store.files.delete(file.id)
+        raise
+
+
+def _endpoint(head: bytes) -> str:
+    if head.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise InvalidRequest("The file is in UTF-16. Save it as UTF-8.", param="file")
+    first = head.removeprefix(BOM_UTF8).lstrip().partition(b"\n")[0]
+    if not first:
+        raise InvalidRequest("The file has no requests.", param="file")
+    if len(first) > MAX_LINE_BYTES:
+        message = f"The first line is longer than {MAX_LINE_BYTES // 2**20} MiB."
+        raise InvalidRequest(message, param="file")
+    try:
+        line = json.loads(first.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        line = None
+    if not isinstance(line, dict) or not isinstance(line.get("body"), dict):
+        message = "The first line is not a batch line: a JSON object with 'custom_id' and 'body'."
+        raise InvalidRequest(f"{message} {_OTHER_FORMS}", param="file")
+    url = str(line.get("url", CHAT_URL if "messages" in line["body"] else COMPLETIONS_URL))
+    check_url(url)
+    return url

@@ -1,0 +1,168 @@
+"""What each page shows to one caller."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from coordinator.dashboard.charts import chart
+from coordinator.dashboard.fleet import WorkerRow, worker_row
+from coordinator.dashboard.rendering import render
+from coordinator.dashboard.texts import request_passages, result_passages
+from coordinator.protocol.records import Batch
+from coordinator.store import Store
+from coordinator.store.browsing import Browser, Label
+from coordinator.store.keys import Caller
+from coordinator.store.launches import Launches
+from coordinator.store.waiting import explain
+
+PAGE_ROWS = 25
+_RECENT_BATCHES = 10
+_RECENT_DEPARTURE_SECONDS = 900
+_SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
+_CHART_POINTS = 60
+_HOST = re.compile(r"[\w.-]+(:\d+)?", re.ASCII)
+_DEFAULT_HOSTS = ("127.0.0.1:5000", "localhost:5000")
+
+
+class BatchRow(NamedTuple):
+    batch: Batch
+    label: Label
+    ended_lines: int
+    ended_at: int | None
+    lines_per_second: float | None
+
+    @property
+    def seconds_left(self) -> float | None:
+        left = self.batch.request_counts.total - self.ended_lines
+        return left / self.lines_per_second if self.lines_per_second else None
+
+
+class Views:
+    """`store` must already be narrowed to the caller. Each public method gives a page's HTML."""
+
+    def __init__(self, store: Store, caller: Caller, host: str) -> None:
+        self._store = store
+        self._caller = caller
+        self._host = host
+        self._browser = Browser(store.database, caller)
+        self._now = store.database.clock()
+
+    def overview(self, span: str) -> bytes:
+        recent = self._store.batches.list(limit=_RECENT_BATCHES)
+        shown = {batch.id: batch for batch in recent.data}
+        for batch_id in self._browser.active_batch_ids(PAGE_ROWS):
+            if batch_id not in shown:
+                shown[batch_id] = self._store.batches.get(batch_id)
+        # What runs now stays in sight, however many batches came after it.
+        rows = self._batch_rows([shown[batch_id] for batch_id in sorted(shown, reverse=True)])
+        workers = self._worker_rows()
+        waiting, running = self._browser.waiting_and_running()
+        return self._render(
+            "overview",
+            span=span,
+            spans=_SPANS,
+            waiting=waiting,
+            running=running,
+            batches=rows,
+            jobs=self._browser.single_jobs(None, 5),
+            workers=[
+                row
+                for row in workers
+                if row.is_live
+                or (
+                    row.worker.status != "stopped"
+                    and self._now - row.worker.last_seen_at < _RECENT_DEPARTURE_SECONDS
+                )
+            ],
+            launched=Launches(self._store.database).overview(),
+            # The timeline is of everybody's work.
+            trend=self._trend(_SPANS[span]) if self._caller.role == "admin" else None,
+        )
+
+    def batches(self, after: str | None) -> bytes:
+        page = self._store.batches.list(after=after, limit=PAGE_ROWS)
+        older = page.last_id if page.has_more else None
+        return self._render(
+            "batches", batches=self._batch_rows(page.data), after=after, older=older
+        )
+
+    def batch(self, batch_id: str, last: int | None) -> bytes:
+        [row] = self._batch_rows([self._store.batches.get(batch_id)])
+        last = min(last or row.ended_lines, row.ended_lines)
+        return self._render(
+            "batch",
+            row=row,
+            groups=self._store.history.failures(batch_id),
+            lines=self._browser.results(row.batch, last, PAGE_ROWS),
+            last=last,
+            page_rows=PAGE_ROWS,
+        )
+
+    def failures(self, batch_id: str, cause: int | None, after: int) -> bytes:
+        history = self._store.history
+        lines = history.failed_lines(batch_id, cause=cause, after=after, limit=PAGE_ROWS + 1)
+        return self._render(
+            "failures",
+            batch_id=batch_id,
+            cause=cause,
+            after=after,
+            lines=lines[:PAGE_ROWS],
+            has_more=len(lines) > PAGE_ROWS,
+        )
+
+    def jobs(self, after: str | None) -> bytes:
+        jobs = self._browser.single_jobs(after, PAGE_ROWS + 1)
+        older = jobs[-2].id if len(jobs) > PAGE_ROWS else None
+        return self._render("jobs", jobs=jobs[:PAGE_ROWS], after=after, older=older)
+
+    def job(self, job_id: str) -> bytes:
+        job = self._store.jobs.get(job_id)
+        explain(self._store, [job])
+        request = self._browser.request(job)
+        return self._render(
+            "job",
+            job=job,
+            request=request,
+            prompts=request_passages(request or {}),
+            choices=result_passages(job.result or {}),
+            attempts=self._store.history.attempts(job_id),
+        )
+
+    def workers(self) -> bytes:
+        launched = Launches(self._store.database).overview()
+        return self._render("workers", workers=self._worker_rows(), launched=launched)
+
+    def _batch_rows(self, batches: Sequence[Batch]) -> list[BatchRow]:
+        explain(self._store, batches)
+        labels = self._browser.labels(batches)
+        return [
+            BatchRow(
+                batch,
+                labels[batch.id],
+                batch.request_counts.completed + batch.request_counts.failed,
+                batch.completed_at or batch.failed_at or batch.expired_at or batch.cancelled_at,
+                self._browser.lines_per_second(batch)
+                if batch.status == "in_progress" and not batch.waiting
+                else None,
+            )
+            for batch in batches
+            if batch.id in labels  # Unless retention has just deleted it.
+        ]
+
+    def _worker_rows(self) -> list[WorkerRow]:
+        return [worker_row(worker) for worker in self._store.workers.list().data]
+
+    def _trend(self, seconds: int) -> dict[str, Any]:
+        points = self._store.statistics.timeline(seconds, _CHART_POINTS)
+        return {
+            "points": points,
+            "throughput": chart([point.generated_tokens / point.seconds for point in points]),
+            "depth": chart([point.waiting for point in points]),
+        }
+
+    def _render(self, template: str, **values: Any) -> bytes:
+        # A command that is shown to be copied must hold nothing that a shell would act on.
+        needs_url = _HOST.fullmatch(self._host) and self._host not in _DEFAULT_HOSTS
+        url_flag = f" --url http://{self._host}" if needs_url else ""
+        values |= {"is_admin": self._caller.role == "admin", "has_keys": bool(self._caller.name)}
+        return render(template, self._caller, now=self._now, url_flag=url_flag, **values)
