@@ -46,7 +46,7 @@ def run_key(ledger: Ledger, options: WorkerOptions | None) -> str:
     parts: list[object] = [ledger.digest]
     if options:
         parts += [options.model, _stamp(options.model), options.revision, options.upstream]
-        parts += [options.dtype, options.max_model_len, options.trust_remote_code]
+        parts += [options.dtype, options.quantize, options.max_model_len, options.trust_remote_code]
         parts += [sorted(options.names), [(*a, _stamp(a.path)) for a in sorted(options.adapters)]]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+QUANTIZATIONS = ("int8",)
 LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
 DEFAULT_GPU_SHARE = 0.9
@@ -50,6 +51,8 @@ class WorkerOptions:
     device: str = "auto"
     dtype: str = "auto"
     """`auto` is bfloat16 where the device has instructions for it, and float32 elsewhere."""
+    quantize: str | None = None
+    """Round the weights of linear layers to this type while loading. For CPUs."""
     threads: int | None = None
     kv_cache_bytes: int | None = None
     """The size of the KV pool on each device; by default it follows from the device's memory."""

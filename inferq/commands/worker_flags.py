@@ -13,6 +13,7 @@ from worker.options import (
     DTYPES,
     LOG_FORMATS,
     LOG_LEVELS,
+    QUANTIZATIONS,
     Adapter,
     Stage,
     WorkerOptions,
@@ -135,6 +136,15 @@ def _worker_flags(
             help="float32, bfloat16, float16 or auto.",
         ),
     ] = WorkerOptions.dtype,
+    quantize: Annotated[
+        str | None,
+        _flag(
+            "--quantize",
+            parser=_one_of(QUANTIZATIONS),
+            metavar="int8",
+            help="On a CPU, round the weights to 8 bits: faster, and a little less exact.",
+        ),
+    ] = None,
     threads: Annotated[
         int | None, _flag("--threads", min=1, metavar="N", help="CPU threads for the model.")
     ] = None,

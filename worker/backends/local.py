@@ -28,6 +28,7 @@ def describe_model(loaded: LoadedModel, options: WorkerOptions) -> dict[str, Any
     return {
         "devices": list(loaded.devices),
         "dtype": str(model.dtype).removeprefix("torch."),
+        **({"quantize": options.quantize} if options.quantize else {}),
         "layers": [layers[0], layers[-1]],
         "parameters": loaded.parameters,
         "fingerprint": loaded.fingerprints[0],

@@ -78,6 +78,8 @@ def _paged_backend(loaded: LoadedModel, runner: StepRunner, options: WorkerOptio
 
 def _generate_backend(loaded: LoadedModel, options: WorkerOptions, reason: str) -> Backend:
     check_max_model_len(loaded, options)
+    if options.quantize:
+        raise LoadError(f"--quantize needs the paged engine, which cannot run this model: {reason}")
     logger.info("The model runs through model.generate, and not the paged engine: {}", reason)
     if options.kv_cache_bytes or options.gpu_memory_utilization:
         logger.warning("It has no KV pool for --kv-cache-size or --gpu-memory-utilization to size")

@@ -46,7 +46,11 @@ def _multiply_share(
     widens = weights.itemsize < states.itemsize and tiles >= _TILES_WORTH_WIDENING
     # The scratch space has a tile of sums, and on the next cache line a widened panel.
     wide_at = _TILE_SIZE + -np.int64(scratch.ctypes.data) % 64 // 4
-    tile, sums, wide = scratch, (scratch, np.int64(0), np.int64(PANEL)), (scratch, wide_at, pair_size)
+    tile, sums, wide = (
+        scratch,
+        (scratch, np.int64(0), np.int64(PANEL)),
+        (scratch, wide_at, pair_size),
+    )
     blocks = max(1, rows // max(_FEWEST_ROWS, _BLOCK_BYTES // (depth * states.itemsize)))
 
     for block in range(blocks):

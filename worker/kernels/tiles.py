@@ -197,7 +197,9 @@ def _add_dot_products(builder: Any, sums: list[Any], lefts: list[Any], at: Any, 
         word = builder.bitcast(builder.gep(lefts[row], [at]), _INT32.as_pointer())
         pair = builder.bitcast(_spread(builder, builder.load(word, align=2), 16), pairs)
         low, high = (
-            builder.call(dot, [part(total, lane), builder.bitcast(part(factors, lane), pairs), pair])
+            builder.call(
+                dot, [part(total, lane), builder.bitcast(part(factors, lane), pairs), pair]
+            )
             for lane in (0, 16)
         )
         return builder.shuffle_vector(low, high, _WORDS(list(range(PANEL))))

@@ -32,9 +32,11 @@ def choose_device(options: WorkerOptions) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    if name != "auto":
-        dtype: torch.dtype = getattr(torch, name)
+def choose_dtype(options: WorkerOptions, device: torch.device) -> torch.dtype:
+    if options.quantize and (device.type != "cpu" or options.dtype == "float16"):
+        raise LoadError("--quantize applies only on a CPU, with --dtype float32 or bfloat16")
+    if options.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, options.dtype)
         return dtype
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16

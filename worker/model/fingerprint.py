@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
 from huggingface_hub import hf_hub_download
 
 from worker.options import WorkerOptions
@@ -17,7 +18,12 @@ _SAMPLES_A_TENSOR = 4
 _SAMPLES_A_PICKLE = 4096
 
 
-def revision_of(options: WorkerOptions) -> str:
+def fingerprint_of(options: WorkerOptions, dtype: torch.dtype) -> str:
+    parts = [_revision_of(options)[:12], str(dtype).removeprefix("torch."), options.quantize]
+    return "-".join(filter(None, parts))
+
+
+def _revision_of(options: WorkerOptions) -> str:
     """The digest of a folder, or the commit of a model that has been fetched from the hub."""
     if Path(options.model).is_dir():
         return digest_folder(Path(options.model))

@@ -32,7 +32,7 @@ from transformers.utils.import_utils import is_accelerate_available
 from worker.model.adapters import adapter_fingerprints
 from worker.model.devices import choose_dtype
 from worker.model.errors import LoadError
-from worker.model.fingerprint import revision_of
+from worker.model.fingerprint import fingerprint_of
 from worker.model.memory import check_fits
 from worker.model.refusals import check_location, check_unquantised
 from worker.model.stage import Span, check_separable, span_of, staged_class
@@ -90,7 +90,7 @@ def load_config(options: WorkerOptions) -> PreTrainedConfig:
 def load_model(options: WorkerOptions, device: torch.device, **placement: Any) -> LoadedModel:
     """`placement` goes to `from_pretrained`. With `options.stage`, only its layers are read."""
     transformers.logging.disable_progress_bar()
-    config, dtype = load_config(options), choose_dtype(options.dtype, device)
+    config, dtype = load_config(options), choose_dtype(options, device)
     loader = _auto_class(config)
     span = span_of(config, options) if options.stage else None
     if span:
@@ -109,7 +109,7 @@ def load_model(options: WorkerOptions, device: torch.device, **placement: Any) -
         model.set_attn_implementation("eager")  # The default one leaves soft caps out.
     if span:
         check_separable(model, span)
-    fingerprint = f"{revision_of(options)[:12]}-{str(dtype).removeprefix('torch.')}"
+    fingerprint = fingerprint_of(options, dtype)
     fingerprints = (fingerprint, *adapter_fingerprints(options, fingerprint))
     return LoadedModel(model, tokenizer, fingerprints, model.num_parameters(), span, (str(device),))
 

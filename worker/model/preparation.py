@@ -78,14 +78,14 @@ def largest_step(loaded: LoadedModel, options: WorkerOptions) -> Step:
 
 def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
     model = loaded.model
-    probe = Probe(model)
+    probe = Probe(model, quantized=bool(options.quantize))
     use_adapter = attach_adapters(model, options, loaded.span)
     model.set_attn_implementation(IMPLEMENTATION)
     fused = 0
     if model.device.type == "cpu":
         from worker.model.cpu.packing import pack_model  # A GPU machine need not have numba.
 
-        fused = pack_model(model, False)
+        fused = pack_model(model, int8=options.quantize == "int8")
     runner = Runner(model, loaded.span, use_adapter)
     runner.fused_layers = fused
     runner.allocate(_PROBE_BLOCKS)

@@ -20,10 +20,11 @@ _LENGTHS = (13, 9)
 _FIRST_CHUNK = 5
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 """The error allowed, as a share of the spread of the logits."""
+_QUANTIZED_TOLERANCE = 0.2
 
 
 class Probe:
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, quantized: bool = False) -> None:
         """Take the stock answers. Do this before the model is changed in any way.
 
         Raises `NotPaged` for a model that need not be tried.
@@ -32,7 +33,7 @@ class Probe:
         generator = np.random.default_rng(0)
         vocabulary = model.config.get_text_config().vocab_size
         self._prompts = [generator.integers(vocabulary, size=length) for length in _LENGTHS]
-        self._tolerance = _TOLERANCE[model.dtype]
+        self._tolerance = _TOLERANCE[model.dtype] + quantized * _QUANTIZED_TOLERANCE
         with torch.inference_mode():
             rows = [torch.tensor(prompt[None], device=model.device) for prompt in self._prompts]
             logits = [

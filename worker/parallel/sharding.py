@@ -56,7 +56,7 @@ def load_share(options: WorkerOptions, device: torch.device) -> LoadedModel:
     """All ranks call this together. The result's `parameters` counts those of them all."""
     config, ranks = load_config(options), options.world_size
     span = span_of(config, options) if options.stage else None
-    check_fits(config, options, device, choose_dtype(options.dtype, device), span)
+    check_fits(config, options, device, choose_dtype(options, device), span)
     if config.model_type in _BY_PARALLELFORMERS:
         from worker.parallel.slicing import load_sliced  # It imports an optional package.
 

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from worker.model.adapters import adapter_fingerprints
 from worker.model.devices import choose_dtype
+from worker.model.fingerprint import fingerprint_of
 from worker.model.loading import LoadedModel, load_config, load_model
 from worker.options import WorkerOptions
 from worker.parallel.layers import (
@@ -41,10 +42,12 @@ def load_sliced(options: WorkerOptions, device: torch.device) -> LoadedModel:
     Opened on the CPU in the dtype that it was saved in, it is only a mapping of its files. The
     ranks also take turns, for the old formats that cannot be mapped.
     """
-    dtype = choose_dtype(options.dtype, device)
+    dtype = choose_dtype(options, device)
     config = load_config(options)
     saved = _name(config.dtype or torch.float32)
-    as_saved = replace(options, dtype=saved, kv_cache_bytes=None, gpu_memory_utilization=None)
+    as_saved = replace(
+        options, dtype=saved, quantize=None, kv_cache_bytes=None, gpu_memory_utilization=None
+    )
     for turn in range(dist.get_world_size()):
         if turn == dist.get_rank():
             loaded = load_model(as_saved, torch.device("cpu"))
@@ -54,7 +57,7 @@ def load_sliced(options: WorkerOptions, device: torch.device) -> LoadedModel:
                 weight.data = torch.empty(weight.shape, dtype=dtype, device=device).copy_(weight)
             loaded.model.config.dtype = dtype
         dist.barrier()
-    base = loaded.fingerprints[0].removesuffix(saved) + _name(dtype)
+    base = fingerprint_of(options, dtype)
     return replace(loaded, fingerprints=(base, *adapter_fingerprints(options, base)))
 
 

@@ -46,7 +46,9 @@ class CpuAttention(PagedAttention):
             self._tasks_by_group[group] = kernels.split_into_tasks(
                 self._sequences, step.block_tables, group, self._threads
             )
-        queries, new_keys, new_values = (as_array(each, self._dtype) for each in (query, key, value))
+        queries, new_keys, new_values = (
+            as_array(each, self._dtype) for each in (query, key, value)
+        )
         kernels.write_pool(keys, values, new_keys, new_values, step.slots, step.copies)
         out = empty((tokens, heads, new_values.shape[2]), self._dtype)
         kernels.attend(
