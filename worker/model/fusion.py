@@ -1,6 +1,6 @@
 """Replaces the decoder layers that have the usual gated form, whatever their family.
 
-The form is: RMS norm, rotary attention (perhaps with a norm on each head), RMS norm, SiLU-gated MLP.
+The form is RMS norm, rotary attention (perhaps with norms on its heads), RMS norm, SiLU-gated MLP.
 A layer is taken by the names of its parts, and replaced only if on a trial input its replacement
 hands attention the same queries, keys and values, and gives the same output.
 """

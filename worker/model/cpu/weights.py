@@ -43,7 +43,7 @@ class Packer:
         if self._int8:
             scales = weight.abs().amax(1).float().clamp(min=1e-30) / 127
             return scales, (weight / scales[:, None]).round_().to(torch.int8)
-        # Most checkpoints are bfloat16. Read as that, they give float32's results from half the bytes.
+        # Most checkpoints are bfloat16, which gives float32's results from half the bytes.
         halved = weight.to(torch.bfloat16)
         return torch.ones(1), halved if torch.equal(halved.to(weight.dtype), weight) else weight
 
