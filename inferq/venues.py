@@ -146,7 +146,8 @@ def private_venue(
         from coordinator.store.keys import new_secret
         from worker.logs import start_logging
 
-        sink = start_logging(options.log_level, stack.enter_context(log_path.open("a")))
+        log = stack.enter_context(log_path.open("a"))
+        sink = start_logging(options.log_level, log, options.log_format)
         stack.callback(logger.remove, sink)
         key = new_secret()
         settings = Settings(

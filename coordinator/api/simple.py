@@ -35,9 +35,8 @@ async def update_status(job_id: str, request: Request, services: Injected) -> di
     store = services.store
     accepted = await services.for_worker(store.simple.update_status, job_id, status, payload)
     if status == "failed" and not accepted:
-        logger.warning(
-            "A simple worker failed, under the id {!r:.100}: {!r:.2000}", job_id, payload
-        )
+        logger.warning("A simple worker failed, under the id {!r:.100}", job_id)
+        logger.debug("It said {!r:.2000}", payload)  # This may quote a prompt.
     return {"accepted": accepted}
 
 

@@ -32,7 +32,9 @@ class Fleet:
             select(offers.c.status, offers.c.capabilities).where(offers.c.model == model).distinct()
         )
         kinds = [(status, split_capabilities(capabilities)) for status, capabilities in rows]
-        if connection.execute(_simple_models(now).where(simple_models.c.model == model)).first():
+        if connection.execute(
+            live_simple_models(now).where(simple_models.c.model == model)
+        ).first():
             kinds.append(("ready", set()))
         return cls(model, kinds)
 
@@ -56,7 +58,7 @@ def known_models(connection: Connection, now: float, expected: Iterable[Model]) 
     offered = select(offers.c.model, func.min(offers.c.created_at)).group_by(offers.c.model)
     created = {model.id: model.created for model in expected} | {
         model: created_at
-        for query in (_simple_models(now), offered)
+        for query in (live_simple_models(now), offered)
         for model, created_at in connection.execute(query)
     }
     return [Model(id=model, created=created[model]) for model in sorted(created)]
@@ -78,7 +80,7 @@ def withdraw_offers(tx: Transaction, worker_id: str) -> None:
     tx.news.chores = True  # the workers that remain may be unable to run some waiting jobs
 
 
-def _simple_models(now: float) -> Select[Any]:
+def live_simple_models(now: float) -> Select[Any]:
     generating = (
         select(queues.c.model)
         .join_from(jobs, queues, queues.c.id == jobs.c.queue_id)

@@ -16,7 +16,7 @@ from coordinator.store.encoding import printable
 from coordinator.store.expected import ExpectedModels
 from coordinator.store.launches import LaunchedModel, Launches
 from coordinator.store.leases import SIMPLE_WORKER, Claimant
-from coordinator.store.offers import _simple_models
+from coordinator.store.offers import live_simple_models
 from coordinator.store.queues import split_capabilities
 from coordinator.store.tables import Record, jobs, workers
 from coordinator.store.workers import LIVE
@@ -136,7 +136,7 @@ class Supply:
     @cached_property
     def _live(self) -> list[_Worker]:
         with self._database.read() as connection:
-            simple = connection.scalars(_simple_models(self._database.clock())).all()
+            simple = connection.scalars(live_simple_models(self._database.clock())).all()
         return self._workers(_LIVE) + [
             _Worker("ready", Claimant(SIMPLE_WORKER, [model], only_url=COMPLETIONS_URL))
             for model in simple
