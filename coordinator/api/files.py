@@ -40,7 +40,7 @@ class FilesQuery(PageQuery):
 @router.post("")
 async def upload_file(request: Request, services: Injected) -> File:
     key = idempotency_key(request)
-    form = await _read_form(request)
+    form = await read_form(request)
     try:
         upload = validate(Upload, dict(form))
         if not isinstance(upload.file, UploadFile):
@@ -56,7 +56,7 @@ async def upload_file(request: Request, services: Injected) -> File:
         await form.close()
 
 
-async def _read_form(request: Request) -> FormData:
+async def read_form(request: Request) -> FormData:
     """Spools the file to disk, so that memory stays flat and a broken upload stores nothing."""
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         message = "Send 'file' and 'purpose' as multipart/form-data."

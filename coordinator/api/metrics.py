@@ -15,6 +15,7 @@ from prometheus_client.registry import Collector
 from coordinator.api.services import Injected
 from coordinator.protocol.errors import Unavailable
 from coordinator.protocol.work import WorkerStatus
+from coordinator.store import Store
 from coordinator.store.statistics import Snapshot
 from coordinator.store.tallies import BUCKETS, SUM
 
@@ -26,8 +27,15 @@ router = APIRouter()
 
 @router.get("/metrics")
 def metrics(services: Injected) -> Response:
-    exposition = generate_latest(_Metrics(services.store.statistics.snapshot()))
+    public = None if services.caller.role == "admin" else _public_models(services.store)
+    exposition = generate_latest(_Metrics(services.store.statistics.snapshot(public)))
     return Response(exposition, media_type="text/plain; version=0.0.4")
+
+
+def _public_models(store: Store) -> set[str]:
+    """Those that any user can list. Another name is only what some user typed, and is theirs."""
+    of_workers = {model for worker in store.workers.list().data for model in worker.models}
+    return of_workers | {model.id for model in store.workers.models()}
 
 
 @router.api_route("/ready", methods=["GET", "HEAD"])

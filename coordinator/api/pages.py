@@ -13,7 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from coordinator import dashboard
-from coordinator.api.files import MAX_FILENAME_LENGTH, _read_form
+from coordinator.api.files import MAX_FILENAME_LENGTH, read_form
 from coordinator.api.origins import check_same_origin
 from coordinator.api.page_replies import PAGE_HEADERS, page_reply, refusal_reply
 from coordinator.api.parsing import Query, limited, read_query
@@ -80,12 +80,18 @@ def _page(
     def draw(request: Request, services: Services) -> bytes:
         from coordinator.dashboard.views import Views
 
-        views = Views(services.store, services.caller, request.headers.get("host", ""))
+        views = Views(services.store, services.caller, _address(request))
         return view(views)(**request.path_params, **dict(read_query(request, shape)))
 
     @_route("GET", path)
     async def show(request: Request, services: Services) -> Response:
         return page_reply(await run_in_threadpool(draw, request, services))
+
+
+def _address(request: Request) -> str:
+    """The coordinator's, as the browser knows it. It is only shown, so a proxy may be believed."""
+    has_tls = request.headers.get("x-forwarded-proto") == "https"
+    return f"http{'s' * has_tls}://{request.headers.get('host', '')}"
 
 
 def _go_to(path: str) -> Response:
@@ -121,7 +127,7 @@ async def download_results(request: Request, services: Services) -> Response:
 async def start_batch(request: Request, services: Services) -> Response:
     from coordinator.dashboard.uploads import start
 
-    form = await _read_form(request)
+    form = await read_form(request)
     try:
         file = form.get("file")
         if not isinstance(file, UploadFile) or not file.filename:

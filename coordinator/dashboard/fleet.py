@@ -1,11 +1,19 @@
 """A worker's details as table cells. Anyone may write a worker, and give them any form."""
 
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 from coordinator.dashboard.texts import shorten
 from coordinator.protocol.records import Worker
 from coordinator.store.workers import LIVE
+
+
+class Remark(NamedTuple):
+    """A line of its own under a worker's row, for what is too long or too rare for a column."""
+
+    tone: Literal["muted", "warn", "bad"]
+    text: str
 
 
 class WorkerRow(NamedTuple):
@@ -17,19 +25,18 @@ class WorkerRow(NamedTuple):
     """How it holds the model: dtype, stage and layers."""
     tokens_per_second: float | None
     kv_use: float | None
-    remark: str
+    remarks: list[Remark]
 
 
-def worker_row(worker: Worker) -> WorkerRow:
+def worker_row(worker: Worker, is_for_admin: bool) -> WorkerRow:
     details, is_live = worker.details, worker.status in LIVE
     names = details.get("devices") or []
     devices = Counter(map(str, names if isinstance(names, list) else [names]))
-    build = [details.get("dtype"), details.get("path")]
+    build = [details.get("dtype"), details.get("quantize"), details.get("path")]
     if stage := details.get("stage"):
         layers = details.get("layers")
         span = "-".join(map(str, layers)) if isinstance(layers, list) else layers
         build = [f"stage {stage}", span and f"layers {span}"]
-    missing = is_live and details.get("waiting_for")
     return WorkerRow(
         worker,
         is_live,
@@ -38,8 +45,17 @@ def worker_row(worker: Worker) -> WorkerRow:
         shorten(" · ".join(map(str, filter(None, build))), 100),
         _amount(details.get("tokens_per_second"), 1e12) if is_live else None,
         _amount(details.get("kv_use"), 1) if is_live else None,
-        shorten(worker.error or (f"Waiting for {missing}." if missing else ""), 500),
+        [Remark(tone, shorten(text, 500)) for tone, text in _remarks(worker, is_for_admin)],
     )
+
+
+def _remarks(worker: Worker, is_for_admin: bool) -> Iterator[Remark]:
+    if worker.error:
+        # A worker names its capabilities once it has loaded. Its errors may then quote any request.
+        is_shown = is_for_admin or not worker.capabilities
+        yield Remark("bad", worker.error if is_shown else "It crashed. An admin can see why.")
+    if worker.status in LIVE and (missing := worker.details.get("waiting_for")):
+        yield Remark("warn", f"Waiting for {missing}.")
 
 
 def _amount(value: Any, most: float) -> float | None:

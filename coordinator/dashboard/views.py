@@ -8,20 +8,21 @@ from coordinator.dashboard.charts import chart
 from coordinator.dashboard.fleet import WorkerRow, worker_row
 from coordinator.dashboard.rendering import render
 from coordinator.dashboard.texts import request_passages, result_passages
-from coordinator.protocol.records import Batch
+from coordinator.protocol.records import Batch, Waiting
 from coordinator.store import Store
-from coordinator.store.browsing import Browser, Label
+from coordinator.store.browsing import Browser, Excerpt, Label
 from coordinator.store.keys import Caller
 from coordinator.store.launches import Launches
 from coordinator.store.waiting import explain
 
 PAGE_ROWS = 25
 _RECENT_BATCHES = 10
+_RECENT_JOBS = 5
 _RECENT_DEPARTURE_SECONDS = 900
 _SPANS = {"5m": 300, "1h": 3600, "24h": 86400}
 _CHART_POINTS = 60
-_HOST = re.compile(r"[\w.-]+(:\d+)?", re.ASCII)
-_DEFAULT_HOSTS = ("127.0.0.1:5000", "localhost:5000")
+_PLAIN_URL = re.compile(r"https?://[\w.-]+(:\d+)?", re.ASCII)
+_DEFAULT_URLS = ("http://127.0.0.1:5000", "http://localhost:5000")
 
 
 class BatchRow(NamedTuple):
@@ -40,10 +41,11 @@ class BatchRow(NamedTuple):
 class Views:
     """`store` must already be narrowed to the caller. Each public method gives a page's HTML."""
 
-    def __init__(self, store: Store, caller: Caller, host: str) -> None:
+    def __init__(self, store: Store, caller: Caller, url: str) -> None:
         self._store = store
         self._caller = caller
-        self._host = host
+        self._is_admin = caller.role == "admin"
+        self._url = url
         self._browser = Browser(store.database, caller)
         self._now = store.database.clock()
 
@@ -56,6 +58,7 @@ class Views:
         # What runs now stays in sight, however many batches came after it.
         rows = self._batch_rows([shown[batch_id] for batch_id in sorted(shown, reverse=True)])
         workers = self._worker_rows()
+        jobs = self._browser.single_jobs(None, _RECENT_JOBS)
         waiting, running = self._browser.waiting_and_running()
         return self._render(
             "overview",
@@ -64,7 +67,8 @@ class Views:
             waiting=waiting,
             running=running,
             batches=rows,
-            jobs=self._browser.single_jobs(None, 5),
+            jobs=jobs,
+            reasons=self._reasons(jobs),
             workers=[
                 row
                 for row in workers
@@ -76,7 +80,7 @@ class Views:
             ],
             launched=Launches(self._store.database).overview(),
             # The timeline is of everybody's work.
-            trend=self._trend(_SPANS[span]) if self._caller.role == "admin" else None,
+            trend=self._trend(_SPANS[span]) if self._is_admin else None,
         )
 
     def batches(self, after: str | None) -> bytes:
@@ -113,7 +117,9 @@ class Views:
     def jobs(self, after: str | None) -> bytes:
         jobs = self._browser.single_jobs(after, PAGE_ROWS + 1)
         older = jobs[-2].id if len(jobs) > PAGE_ROWS else None
-        return self._render("jobs", jobs=jobs[:PAGE_ROWS], after=after, older=older)
+        del jobs[PAGE_ROWS:]
+        reasons = self._reasons(jobs)
+        return self._render("jobs", jobs=jobs, reasons=reasons, after=after, older=older)
 
     def job(self, job_id: str) -> bytes:
         job = self._store.jobs.get(job_id)
@@ -149,8 +155,13 @@ class Views:
             if batch.id in labels  # Unless retention has just deleted it.
         ]
 
+    def _reasons(self, jobs: Sequence[Excerpt]) -> dict[str, Waiting]:
+        queued = [self._store.jobs.get(job.id) for job in jobs if job.status == "submitted"]
+        explain(self._store, queued)
+        return {job.id: job.waiting for job in queued if job.waiting}
+
     def _worker_rows(self) -> list[WorkerRow]:
-        return [worker_row(worker) for worker in self._store.workers.list().data]
+        return [worker_row(worker, self._is_admin) for worker in self._store.workers.list().data]
 
     def _trend(self, seconds: int) -> dict[str, Any]:
         points = self._store.statistics.timeline(seconds, _CHART_POINTS)
@@ -162,7 +173,7 @@ class Views:
 
     def _render(self, template: str, **values: Any) -> bytes:
         # A command that is shown to be copied must hold nothing that a shell would act on.
-        needs_url = _HOST.fullmatch(self._host) and self._host not in _DEFAULT_HOSTS
-        url_flag = f" --url http://{self._host}" if needs_url else ""
-        values |= {"is_admin": self._caller.role == "admin", "has_keys": bool(self._caller.name)}
+        needs_url = _PLAIN_URL.fullmatch(self._url) and self._url not in _DEFAULT_URLS
+        url_flag = f" --url {self._url}" if needs_url else ""
+        values |= {"is_admin": self._is_admin, "has_keys": bool(self._caller.name)}
         return render(template, self._caller, now=self._now, url_flag=url_flag, **values)

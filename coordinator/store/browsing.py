@@ -86,7 +86,8 @@ class Browser:
         ids = [batch.id for batch in shown]
         named = select(queues.c.batch_id, queues.c.model).where(queues.c.batch_id.in_(ids))
         facts = (
-            select(batches.c["id", "owner", "ingested_bytes"], files.c["filename", "bytes"])
+            select(batches.c.id, batches.c.owner, batches.c.ingested_bytes)
+            .add_columns(files.c.filename, files.c.bytes)
             .outerjoin(files, files.c.id == batches.c.input_file_id)
             .where(batches.c.id.in_(ids))
         )

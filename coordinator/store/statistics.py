@@ -5,7 +5,7 @@ They are kept in the database, so every coordinator gives the same ones, also af
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,8 +100,11 @@ class Statistics:
         starts = range(start, end, step)
         return [Point(at, step, **found[index]) for index, at in enumerate(starts)]
 
-    def snapshot(self) -> Snapshot:
-        """Has everything that was committed before the call, and a bounded number of models."""
+    def snapshot(self, public: Collection[str] | None = None) -> Snapshot:
+        """Has everything that was committed before the call, and a bounded number of models.
+
+        With `public`, a model that no worker has run is named only if it is one of these.
+        """
         while self.add_up():
             pass
         by_status = select(workers.c.status, workers.c.must_break, func.count())
@@ -117,7 +120,8 @@ class Statistics:
                 statuses["draining" if is_leaving else status] += count
         # A model that no worker has served yet is named too, so that one can be started for it.
         named = {model for _, model, _ in amounts}
-        others = Counter(dict.fromkeys(sorted({*offered, *waiting, *running} - named), 0))
+        candidates = {*offered, *waiting, *running} if public is None else set(public)
+        others = Counter(dict.fromkeys(sorted(candidates - named), 0))
         others.update({model: waiting[model] + running[model] for model in others})
         named |= {model for model, _ in others.most_common(MAX_UNSERVED_MODELS)}
         return Snapshot(amounts, _named(waiting, named), _named(running, named), statuses)

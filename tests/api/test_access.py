@@ -2,33 +2,59 @@
 
 import re
 import socket
+from unittest.mock import Mock
 
 import httpx
 import openai
 import pytest
+from starlette.routing import Mount
 
-from coordinator.api import batches, files, jobs, simple, workers
 from coordinator.api.access import LOCAL_WORKER_KEY, check_exposure
+from coordinator.api.app import create_app
 from coordinator.client import Client
 from coordinator.store import Store, sqlite_url
 from coordinator.store.keys import Keys
+from coordinator.store.statistics import MAX_UNSERVED_MODELS
 from inferq import Forbidden, InferqError, NotFound, QueueFull, Unauthorized
 from tests.api.scripted import PATIENCE, ScriptedWorker, batch_file, eventually, refusal
 from tests.api.shared import Installation
 
-ROUTES = [
-    (method, re.sub(r"\{.*?\}", "0", route.path))
-    for module in (batches, files, jobs, simple, workers)
-    for route in module.router.routes
-    for method in route.methods
-]
+
+def _calls(routes):
+    for route in routes:
+        if included := getattr(route, "original_router", None):
+            yield from _calls(included.routes)
+        elif isinstance(route, Mount):
+            yield "GET", f"{route.path}/icon.svg"
+        else:
+            yield from ((method, re.sub(r"\{.*?\}", "0", route.path)) for method in route.methods)
+
+
+PUBLIC = {
+    *(
+        (method, path)
+        for method in ("GET", "HEAD")
+        for path in ("/health", "/ready", "/ui/sign-in")
+    ),
+    ("POST", "/ui/sign-in"),
+    ("POST", "/ui/sign-out"),
+    ("GET", "/ui/static/icon.svg"),
+}
+# Taken from the application itself, so that no new route can be left out.
+ROUTES = sorted(set(_calls(create_app(Mock(), Mock()).routes)) - PUBLIC)
 WORK = {
     ("POST", "/v1/workers/0/poll"),
     ("POST", "/v1/workers/0/report"),
+    ("POST", "/v1/workers/0/meet"),
     ("GET", "/eth/instructions/0/0"),
     ("POST", "/eth/update_status/0"),
 }
-BREAKS = {("POST", "/v1/workers/0/break"), ("POST", "/eth/break/0"), ("DELETE", "/eth/break/0")}
+BREAKS = {
+    ("POST", "/v1/workers/0/break"),
+    ("POST", "/ui/workers/0/break"),
+    ("POST", "/eth/break/0"),
+    ("DELETE", "/eth/break/0"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +64,19 @@ def site(coordinator):
         yield installation
 
 
-def test_every_route_but_health_needs_a_key(site, http):
-    assert http.get("/health").status_code == 200
-    for method, path in [*ROUTES, ("GET", "/"), ("GET", "/health/"), ("OPTIONS", "/v1/jobs")]:
+def test_probes_and_what_signing_in_takes_need_no_key(site, http):
+    statuses = {route: http.request(*route).status_code for route in PUBLIC}
+    assert statuses.pop(("POST", "/ui/sign-in")) == 401  # For the key in its form, which is empty.
+    assert set(statuses.values()) == {200, 303}
+
+
+def test_every_other_route_needs_a_key(site, http):
+    assert {("GET", "/"), ("GET", "/metrics"), ("POST", "/v1/completions")} < set(ROUTES)
+    strays = [("GET", "/health/"), ("OPTIONS", "/v1/jobs"), ("GET", "/ui/static/a/b")]
+    for method, path in ROUTES + strays:
+        if method == "HEAD":
+            assert http.head(path).status_code == 401
+            continue
         assert refusal(http.request(method, path), 401)["code"] == "missing_api_key"
         wrong = http.request(method, path, headers={"authorization": b"Bearer iq-\xff"})
         assert refusal(wrong, 401)["code"] == "invalid_api_key"
@@ -150,6 +186,26 @@ def test_users_see_their_own_data_and_admins_all(site, model_name):
         assert (hers, his) == (set(ids), set())
         assert hers <= everyones
     assert admin.retry_batch(batch.id).id == next(research.batches()).id
+
+
+def test_metrics_tell_a_user_no_name_that_another_typed(site, model_name):
+    research, product, admin = site.user(), site.user(), site.user("admin")
+    site.worker(model_name)
+    typed = {f"unannounced-{number}" for number in range(MAX_UNSERVED_MODELS + 1)}
+    for name in [*typed, *typed, model_name]:
+        last = research.submit({"model": name, "prompt": "x"})
+    research.cancel_job(research.submit({"model": "unannounced-0", "prompt": "x"}).id)
+
+    def waiting(user):
+        text = user.http.get("/metrics").text
+        assert user is admin or "unannounced" not in text
+        found = re.findall(r'^inferq_jobs_waiting{model="(.*)"} (.*)', text, re.M)
+        return {model: float(count) for model, count in found}
+
+    his, everyones = waiting(product), waiting(admin)
+    assert his[last.model] == 1  # Made-up names do not crowd it out.
+    assert sum(his.values()) == sum(everyones.values())
+    assert MAX_UNSERVED_MODELS - 5 < len(typed & set(everyones)) <= MAX_UNSERVED_MODELS
 
 
 @pytest.mark.parametrize("stream", [False, True])

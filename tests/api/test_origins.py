@@ -37,7 +37,8 @@ def test_another_origin_can_neither_submit_nor_read(http, client, model_name, he
     refusal(http.post("/v1/files", **form, headers=headers), 403)
     refusal(http.get("/v1/jobs", headers=headers), 403)
     refusal(http.get(f"/eth/instructions/{model_name}/0", headers=headers), 403)
-    assert next(client.jobs()) == job
+    newest = next(client.jobs())
+    assert (newest.id, newest.status) == (job.id, "submitted")
 
 
 def test_a_browser_is_never_given_work(http):

@@ -14,6 +14,7 @@ import httpx
 import pytest
 import yaml
 
+from coordinator.protocol.work import Poll, WorkerState
 from tests.cli.test_surface import COMMANDS
 from tests.processes import inferq
 
@@ -153,7 +154,8 @@ def test_pods_run_real_commands_and_read_the_secrets_that_the_docs_make(resource
 
 def test_probes_and_the_scaler_get_their_answers(resources, services, start_coordinator, tmp_path):
     key = inferq("keys", "create", "p", "--role", "user", "--data-dir", tmp_path / "data").stdout
-    url = start_coordinator().url
+    coordinator = start_coordinator()
+    url = coordinator.url
     text = (DEPLOY / "kubernetes/coordinator.yaml").read_text()
     health = services["coordinator"]["healthcheck"]["test"][-1]
     for path in {*re.findall(r"path: (/\w+)", text), re.search(r":5000(/\w+)", health)[1]}:
@@ -163,6 +165,8 @@ def test_probes_and_the_scaler_get_their_answers(resources, services, start_coor
     worker = resources["Deployment", scaler["scaleTargetRef"]["name"]]
     [container] = worker["spec"]["template"]["spec"]["containers"]
     [model] = [each["value"] for each in container["env"] if each["name"] == "INFERQ_MODEL"]
+    gone = Poll(state=WorkerState(status="stopped", models=[model]))
+    coordinator.store.workers.poll("scaled-to-zero", gone)
     with httpx.Client(base_url=url, headers={"authorization": f"Bearer {key.strip()}"}) as http:
         job = {"url": "/v1/completions", "body": {"model": model, "prompt": "The river"}}
         http.post("/v1/jobs", json=job).raise_for_status()
