@@ -1,78 +1,152 @@
-"""Time the loads through inferq and through the baseline. docs/performance.md has the method."""
+"""Time the loads on inferq and on others, in turn. docs/performance.md has the method."""
 
 import argparse
-import functools
+import gc
 import sys
+from contextlib import ExitStack
+from dataclasses import asdict
 from importlib.metadata import version
-from statistics import median
+from itertools import product
+from pathlib import Path
 
+import httpx
+
+from benchmarks.engine import BareEngine
+from benchmarks.flags import chosen_dtype, parser_with_worker_flags, positive, worker_options
 from benchmarks.machine import describe_machine
-from benchmarks.product import time_product
-from benchmarks.workloads import LOADS, MODEL, output_tokens
+from benchmarks.peer import Peer
+from benchmarks.product import Product
+from benchmarks.results import Results, Run
+from benchmarks.timing import Contender
+from benchmarks.workloads import LOADS, output_tokens, reworded
 from inferq import InferqError
-from inferq.commands.worker_flags import parse_size
 from inferq.terminal import print_table, say
-from worker.options import WorkerOptions
 
-COLUMNS = ("load", "lines", "dtype", "inferq s", "tokens/s", "peak RSS GB", "baseline s", "ratio")
+OURS = ("inferq", "engine")
+SLOW = ("continuous", "generate")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
+    parser = parser_with_worker_flags("benchmarks", __doc__)
     add = parser.add_argument
     add("--loads", nargs="+", choices=LOADS, default=list(LOADS))
-    add("--no-baseline", action="store_true", help="time inferq alone")
-    add("--repeats", type=int, default=1, help="alternate the sides this often; print medians")
-    add("--lines", type=int, help="keep only the first lines of each load, for a quick check")
-    add("--model", default=MODEL)
-    add("--dtype", default="auto", help="auto: bfloat16 where the CPU has it, else float32")
-    add("--threads", type=int, help="for both sides")
-    add("--kv-cache-size", type=parse_size)
-    return parser.parse_args()
-
-
-@functools.cache
-def load_baseline(model: str, dtype: str, threads: int | None):
-    from benchmarks.baseline import Baseline
-
-    return Baseline(model, dtype, threads)
-
-
-def measure(name: str, arguments: argparse.Namespace) -> list[object]:
-    bodies = [{**body, "model": arguments.model} for body in LOADS[name][: arguments.lines]]
-    options = WorkerOptions(
-        model=arguments.model,
-        dtype=arguments.dtype,
-        threads=arguments.threads,
-        kv_cache_bytes=arguments.kv_cache_size,
+    add(
+        "--contenders",
+        nargs="*",
+        choices=OURS + SLOW,
+        default=["inferq", "generate"],
+        help="the whole product, its engine with no queue, transformers' continuous batching, "
+        "and one model.generate call a request",
     )
-    ours, theirs = [], []
-    for _ in range(arguments.repeats):
-        ours.append(time_product(bodies, options))
-        say(f"{name}: inferq {ours[-1].seconds:.2f} s")
-        if not arguments.no_baseline:
-            # The worker chose the dtype, so the two sides cannot differ.
-            theirs.append(load_baseline(options.model, ours[0].dtype, options.threads).time(bodies))
-            say(f"{name}: baseline {theirs[-1]:.2f} s, scaled")
+    add("--repeats", type=positive, default=3, help="rounds, each with prompts of its own")
+    add("--first-round", type=int, default=0, help="to go on with an interrupted run")
+    add("--lines", type=positive, help="keep only the first lines of each load, for a quick check")
+    add("--json", type=Path, help="add each run to this file, and print all that it holds")
 
-    seconds = median(run.seconds for run in ours)
-    row = [name, len(bodies), ours[0].dtype, f"{seconds:.2f}"]
-    row.append(f"{output_tokens(bodies) / seconds:.0f}")
-    row.append(f"{max(run.peak_rss_bytes for run in ours) / 1e9:.2f}")
-    if not theirs:
-        return [*row, "-", "-"]
-    return [*row, f"{median(theirs):.2f}", f"{median(theirs) / seconds:.1f}x"]
+    add = parser.add_argument_group("transformers, which is slow").add_argument
+    add("--slow-repeats", type=positive, default=1, help="the rounds that it takes part in")
+    add(
+        "--every",
+        type=positive,
+        metavar="N",
+        help="run one line in N and scale the time (generate: 4; continuous: 1, as a part of a "
+        "load makes smaller batches and shares less)",
+    )
+
+    add = parser.add_argument_group("an OpenAI-compatible server with the same model").add_argument
+    add(
+        "--peer-url",
+        action="append",
+        default=[],
+        type=peer_url,
+        metavar="[LOAD,...=]URL",
+        help="may be repeated, to give loads a server each",
+    )
+    add("--peer-name", default="peer", help="for the table")
+    add("--peer-dtype", default="unstated", help="for the table")
+    add("--peer-concurrency", type=positive, default=64, help="no less than its slots")
+    add("--peer-split-n", action="store_true", help="send each choice as a request")
+    arguments = parser.parse_args(argv)
+    if arguments.first_round not in range(arguments.repeats):
+        parser.error("--first-round counts from 0, and must be less than --repeats")
+    if arguments.peer_name.partition(" ")[0] in OURS + SLOW:
+        parser.error(f"--peer-name {arguments.peer_name} is another contender's name")
+    return arguments
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    print(f"CPU: {describe_machine()}")
-    print(f"Model: {arguments.model}")
-    print(f"torch {version('torch')}, transformers {version('transformers')}", flush=True)
+def peer_url(text: str) -> dict[str | None, str]:
+    """By load. None stands for every other load."""
+    loads, _, url = text.rpartition("=")
+    if not url.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{url!r} does not begin with http:// or https://")
+    if not loads:
+        return {None: url}
+    if unknown := set(loads.split(",")) - set(LOADS):
+        raise argparse.ArgumentTypeError(f"there is no load {unknown.pop()!r}")
+    return dict.fromkeys(loads.split(","), url)
+
+
+def start(name: str, arguments: argparse.Namespace, stack: ExitStack) -> Contender:
+    options = worker_options(arguments)
+    if name == "inferq":
+        return Product(options, stack)
+    if name == "engine":
+        return BareEngine(options)
+
+    from benchmarks.baseline import Baseline, Continuous
+
+    kind, every = (Baseline, 4) if name == "generate" else (Continuous, 1)
+    return kind(options.model, chosen_dtype(options), options.threads, arguments.every or every)
+
+
+def peer_for(load: str, arguments: argparse.Namespace) -> dict[str, Contender]:
+    urls = {key: url for given in arguments.peer_url for key, url in given.items()}
+    if not (url := urls.get(load, urls.get(None))):
+        return {}
+    peer = Peer(url, arguments.peer_dtype, arguments.peer_concurrency, arguments.peer_split_n)
+    return {arguments.peer_name: peer}
+
+
+def measure(arguments: argparse.Namespace, results: Results, stack: ExitStack) -> None:
+    contenders = {name: start(name, arguments, stack) for name in arguments.contenders}
+    for round, load in product(range(arguments.first_round, arguments.repeats), arguments.loads):
+        lines = reworded(LOADS[load][: arguments.lines], round)
+        bodies = [{**body, "model": arguments.model} for body in lines]
+        for name, contender in (contenders | peer_for(load, arguments)).items():
+            if name in SLOW and round >= arguments.slow_repeats:
+                continue
+            gc.collect()  # So that no contender pays for another's garbage.
+            if not (timing := contender.time(bodies)):
+                say(f"Round {round}, {load}, {name}: it cannot run this load")
+                continue
+            if name in OURS and arguments.quantize:
+                name += f" {arguments.quantize}"
+            say(f"Round {round}, {load}, {name}: {timing.seconds:.2f} s")
+            facts = {"load": load, "contender": name, "dtype": contender.dtype, "round": round}
+            results.add(Run(**asdict(timing), **facts, output_tokens=output_tokens(bodies)))
+            if arguments.json:
+                results.write(arguments.json)
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = parse_arguments(argv)
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    setting = {"CPU": describe_machine(), "Model": arguments.model, "Libraries": libraries}
+    if arguments.lines:
+        setting["Lines"] = f"the first {arguments.lines} of each load"
+    saved = arguments.json and arguments.json.exists()
+    results = Results.read(arguments.json) if saved else Results(setting)
+    if results.setting != setting:
+        sys.exit(f"error: {arguments.json} was measured with {results.setting}.")
+    print(*(f"{name}: {value}" for name, value in setting.items()), sep="\n", flush=True)
     try:
-        print_table([COLUMNS, *(measure(name, arguments) for name in arguments.loads)])
-    except InferqError as error:
+        with ExitStack() as stack:
+            measure(arguments, results, stack)
+    except (InferqError, RuntimeError, httpx.HTTPError) as error:
         sys.exit(f"error: {error}")
+    print_table(results.table())
+    if costs := results.queue_costs():
+        print("The queue adds:", ", ".join(f"{load} {cost:+.1%}" for load, cost in costs.items()))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.machine import describe_machine
-from benchmarks.product import time_batch
+from benchmarks.product import require_alive, time_batch
 from benchmarks.workloads import LOADS, MODEL, Body, write_batch
 from coordinator.client import Client
 from coordinator.server import Coordinator, Settings
@@ -27,15 +27,10 @@ def time_workers(bodies: list[Body], group: list[WorkerOptions]) -> tuple[float,
         workers = [stack.enter_context(LocalWorker(options)) for options in group]
         for worker in workers:
             worker.connect(coordinator.url)
-
-        def check() -> None:
-            if any(worker.exit_code is not None for worker in workers):
-                raise RuntimeError("A worker has exited.")
-
         while [worker.status for worker in client.workers()] != ["ready"] * len(group):
-            check()
+            require_alive(workers)
             time.sleep(POLL_SECONDS)
-        seconds = time_batch(client, write_batch(folder, "load", bodies), bodies, check)
+        seconds = time_batch(client, write_batch(folder, "load", bodies), bodies, workers).seconds
         return seconds, client.workers()[0].details["dtype"]
 
 
@@ -44,12 +39,13 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--split-layer", type=int, help="by default an even split")
     parser.add_argument("--repeats", type=int, default=1, help="alternate the sides; print medians")
+    parser.add_argument("--lines", type=int, help="keep only the first lines, for a quick check")
     arguments = parser.parse_args()
     one = WorkerOptions(model=MODEL, dtype=arguments.dtype, threads=1, log_level="warning")
     cuts = (arguments.split_layer,) if arguments.split_layer else ()
     two = [replace(one, stage=Stage(number, 2), split_layers=cuts) for number in (1, 2)]
     runs = [
-        [time_workers(LOADS["mixed"], group) for group in ([one], two)]
+        [time_workers(LOADS["mixed"][: arguments.lines], group) for group in ([one], two)]
         for _ in range(arguments.repeats)
     ]
     alone, staged = (median(seconds for seconds, _ in side) for side in zip(*runs, strict=True))

@@ -3,53 +3,71 @@
 import re
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.workloads import Body, output_tokens, write_batch
+import psutil
+
+from benchmarks.timing import Timing, checked_timing
+from benchmarks.workloads import Body, warm_up, write_batch
 from coordinator.client import Client
-from inferq.batches import POLL_SECONDS, pause_after
+from inferq.batches import POLL_SECONDS
+from inferq.local_worker import LocalWorker
 from inferq.venues import private_venue
 from worker.options import WorkerOptions
 
-
-@dataclass(frozen=True)
-class Measurement:
-    seconds: float
-    dtype: str
-    peak_rss_bytes: int
+_GLANCE_SECONDS = 0.01
+_GLANCES_A_POLL = 50
 
 
-def time_product(bodies: list[Body], options: WorkerOptions) -> Measurement:
-    """Each call has a new database and a new worker, so no cache carries over."""
-    with tempfile.TemporaryDirectory() as folder, private_venue(Path(folder), options) as venue:
-        client = venue.client
-        file = write_batch(Path(folder), "load", bodies)
-        while venue.obstacle({options.model}):
+class Product:
+    """The coordinator and worker that `inferq run` starts. They last as long as `stack`."""
+
+    def __init__(self, options: WorkerOptions, stack: ExitStack) -> None:
+        self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._venue = stack.enter_context(private_venue(self._folder, options))
+        while self._venue.obstacle({options.model}):
             time.sleep(POLL_SECONDS)
+        self.dtype = self._venue.client.workers()[0].details["dtype"]
 
-        # `obstacle` raises if the worker has died.
-        seconds = time_batch(client, file, bodies, lambda: venue.obstacle({options.model}))
-        dtype = client.workers()[0].details["dtype"]
-        return Measurement(seconds, dtype, peak_rss_bytes(venue.worker.pid))
+    def time(self, bodies: list[Body]) -> Timing:
+        client, worker = self._venue.client, self._venue.worker
+        run_batch(client, write_batch(self._folder, "warm", warm_up(bodies[0], 8)), [worker])
+        timing = time_batch(client, write_batch(self._folder, "load", bodies), bodies, [worker])
+        return replace(timing, peak_rss_bytes=peak_rss_bytes(worker.pid))
 
 
 def time_batch(
-    client: Client, file: Path, bodies: list[Body], check: Callable[[], object]
-) -> float:
+    client: Client, file: Path, bodies: list[Body], workers: Sequence[LocalWorker]
+) -> Timing:
     """From the start of the upload to the last result."""
     start = time.perf_counter()
+    results = run_batch(client, file, workers)
+    seconds = time.perf_counter() - start
+    replies = [(result["response"] or {}).get("body", result) for result in results]
+    return checked_timing(seconds, bodies, replies)
+
+
+def run_batch(client: Client, file: Path, workers: Sequence[LocalWorker]) -> list[dict]:
+    processes = [psutil.Process(worker.pid) for worker in workers]
     batch = client.create_batch(client.upload(file).id)
     while not batch.ended:
-        pause_after(time.perf_counter() - start)
-        check()
+        # Frequent polls would take CPU time from the workers, and rare ones would miss the end.
+        # So ask twice a second, as `inferq run` does, and also whenever the workers rest.
+        for _ in range(_GLANCES_A_POLL):
+            time.sleep(_GLANCE_SECONDS)
+            if not any(process.status() == psutil.STATUS_RUNNING for process in processes):
+                break
+        require_alive(workers)
         batch = client.batch(batch.id)
-    results = list(client.results(batch.id))
-    seconds = time.perf_counter() - start
-    if (len(results), batch.usage.output_tokens) != (len(bodies), output_tokens(bodies)):
-        raise RuntimeError(f"The load was not generated in full: {batch}")
-    return seconds
+    return list(client.results(batch.id))
+
+
+def require_alive(workers: Sequence[LocalWorker]) -> None:
+    if any(worker.exit_code is not None for worker in workers):
+        raise RuntimeError("A worker has exited.")
 
 
 def peak_rss_bytes(pid: int) -> int:

@@ -1,10 +1,11 @@
-"""The four seeded loads. Words are common English ones, so a word or a full stop is about a token.
+"""The seeded loads. Words are common English ones, so a word or a full stop is about a token.
 
 `python -m benchmarks.workloads OUT_DIR` writes them as OpenAI batch files.
 """
 
 import json
 import random
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def text(rng: random.Random, tokens: int) -> str:
     return " ".join(words[:tokens]).replace(" .", ".")
 
 
-def body(prompt: str, max_tokens: int, temperature: float = 0.0, **extra: int) -> Body:
+def body(prompt: str, max_tokens: int, temperature: float = 0.0, **extra: Any) -> Body:
     return {
         "model": MODEL,
         "prompt": prompt,
@@ -66,10 +67,55 @@ def single(rng: random.Random) -> list[Body]:
     return [body(text(rng, 16), 128)]
 
 
+def long(rng: random.Random) -> list[Body]:
+    return [body(text(rng, 4000), 32) for _ in range(2)]
+
+
+def schema(rng: random.Random) -> list[Body]:
+    """The schema asks for more than `max_tokens` can hold, so that every server stops alike."""
+    event = _object(
+        who={"type": "string", "maxLength": 24},
+        action={"enum": VERBS},
+        count={"type": "integer", "minimum": 0, "maximum": 99},
+        outdoors={"type": "boolean"},
+    )
+    events = _object(events={"type": "array", "items": event, "minItems": 8, "maxItems": 8})
+    form = {"type": "json_schema", "json_schema": {"name": "events", "schema": events}}
+    prompts = (f"{text(rng, 100)}\nThe events, as JSON:" for _ in range(64))
+    return [body(prompt, 64, response_format=form) for prompt in prompts]
+
+
+def _object(**properties: Any) -> dict[str, Any]:
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}
+
+
 LOADS = {
     make.__name__: make(random.Random(seed))
-    for seed, make in enumerate([mixed, label, sample, single])
+    for seed, make in enumerate([mixed, label, sample, single, long, schema])
 }
+
+
+def reworded(bodies: list[Body], round: int) -> list[Body]:
+    """The same lengths and shared prefixes in other words, which no prefix cache has seen."""
+    if round == 0:
+        return bodies
+    rng = random.Random(round)
+    swaps = {}
+    for words in (NOUNS, VERBS, ADJECTIVES, LINKS):
+        order = rng.sample(words, len(words))
+        swaps |= dict(zip(order, order[1:] + order[:1], strict=True))
+    swaps |= {old.capitalize(): new.capitalize() for old, new in swaps.items()}
+    return [
+        {**body, "prompt": re.sub(r"\w+", lambda word: swaps.get(word[0], word[0]), body["prompt"])}
+        for body in bodies
+    ]
+
+
+def warm_up(like: Body, lines: int) -> list[Body]:
+    """Short requests that take the same paths as `like`, and share no prefix with a load."""
+    rng = random.Random("warm up")
+    return [{**like, "prompt": f"{i} {text(rng, 12)}", "max_tokens": 2} for i in range(lines)]
 
 
 def output_tokens(bodies: list[Body]) -> int:

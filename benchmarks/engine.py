@@ -1,0 +1,38 @@
+"""Time a load on a worker's back end alone: no HTTP, no database and no other process."""
+
+import time
+
+from benchmarks.timing import Reply, Timing, checked_timing
+from benchmarks.workloads import Body, warm_up
+from coordinator.protocol.requests import COMPLETIONS_URL
+from coordinator.protocol.work import Assignment, Lease, Outcome
+from worker.daemon import load_backend
+from worker.options import WorkerOptions
+
+
+class BareEngine:
+    """It takes text and gives text, so that all the product adds to it is the queue."""
+
+    def __init__(self, options: WorkerOptions) -> None:
+        self._backend = load_backend(options)
+        self.dtype = self._backend.details()["dtype"]
+
+    def time(self, bodies: list[Body]) -> Timing:
+        self.complete(warm_up(bodies[0], 8))
+        start = time.perf_counter()
+        replies = self.complete(sorted(bodies, key=lambda body: body["prompt"]))
+        return checked_timing(time.perf_counter() - start, bodies, replies)
+
+    def complete(self, bodies: list[Body]) -> list[Reply]:
+        """In the order in which they end."""
+        for number, body in enumerate(bodies):
+            lease, seed = Lease(f"job-{number}", 1), body.get("seed", number)
+            self._backend.add(
+                Assignment(lease=lease, url=COMPLETIONS_URL, body=body, seed=seed, created_at=0)
+            )
+        outcomes: list[Outcome] = []
+        while len(outcomes) < len(bodies):
+            outcomes += [event for event in self._backend.events() if isinstance(event, Outcome)]
+        if failed := next((outcome for outcome in outcomes if outcome.error), None):
+            raise RuntimeError(f"A request failed: {failed.error}")
+        return [outcome.result for outcome in outcomes]

@@ -1,0 +1,53 @@
+"""Time a load on any OpenAI-compatible server."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import httpx
+
+from benchmarks.timing import Reply, Timing, checked_timing
+from benchmarks.workloads import Body, warm_up
+
+
+@dataclass(frozen=True)
+class Peer:
+    url: str
+    dtype: str
+    concurrency: int
+    """No less than the server's slots, so that none stands empty."""
+    split_n: bool
+    """Whether each of a request's `n` choices is sent as a request of its own."""
+
+    def time(self, bodies: list[Body]) -> Timing:
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        base = self.url.rstrip("/").removesuffix("/v1")
+        with (
+            httpx.Client(base_url=base, timeout=None, limits=limits, trust_env=False) as http,
+            ThreadPoolExecutor(self.concurrency) as pool,
+        ):
+            model = http.get("/v1/models").raise_for_status().json()["data"][0]
+
+            def complete(body: Body) -> Reply:
+                body = {**body, "model": model["id"]}
+                if model.get("owned_by") == "llamacpp" and "response_format" in body:
+                    # llama-server reads `response_format` only in a chat.
+                    body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
+                return http.post("/v1/completions", json=body).json()
+
+            requests = sorted(bodies, key=lambda body: body["prompt"])
+            if self.split_n:
+                requests = [choice for body in requests for choice in _choices(body)]
+            # One for every slot, which also puts out of them what an earlier run left there.
+            list(pool.map(complete, warm_up({**bodies[0], "n": 1}, self.concurrency)))
+            start = time.perf_counter()
+            replies = list(pool.map(complete, requests))
+            timing = checked_timing(time.perf_counter() - start, requests, replies)
+        # A prompt counts once, however often it was sent.
+        return replace(timing, prompt_tokens=timing.prompt_tokens * len(bodies) // len(requests))
+
+
+def _choices(body: Body) -> list[Body]:
+    if (n := body.get("n", 1)) == 1:
+        return [body]
+    return [{**body, "n": 1, "seed": body["seed"] * n + i} for i in range(n)]

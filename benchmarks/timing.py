@@ -1,0 +1,46 @@
+"""What is timed, and the check that it did all of a load's work."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from benchmarks.workloads import Body, output_tokens
+
+Reply = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    prompt_tokens: int
+    share: float = 1
+    """The part of the load's generated tokens that ran. `seconds` is scaled up to the whole."""
+    cached_tokens: int | None = None
+    peak_rss_bytes: int | None = None
+
+
+class Contender(Protocol):
+    dtype: str
+
+    def time(self, bodies: list[Body]) -> Timing | None:
+        """Warm up, then time the load. None if it cannot run such a load."""
+
+
+def checked_timing(seconds: float, bodies: list[Body], replies: list[Reply]) -> Timing:
+    """From the completions of `bodies`, in any order."""
+    if failed := next((reply for reply in replies if "usage" not in reply), None):
+        raise RuntimeError(f"A request failed: {failed}")
+    usages = [reply["usage"] for reply in replies]
+    tokens = sum(usage["completion_tokens"] for usage in usages)
+    if (len(replies), tokens) != (len(bodies), output_tokens(bodies)):
+        raise RuntimeError(f"{tokens} of {output_tokens(bodies)} tokens were generated.")
+    if "response_format" in bodies[0]:
+        for reply in replies:
+            if not re.match(r'\s*\{\s*"events"\s*:\s*\[', text := reply["choices"][0]["text"]):
+                raise RuntimeError(f"The schema was ignored: {text!r}")
+    details = (usage.get("prompt_tokens_details") or {} for usage in usages)
+    return Timing(
+        seconds,
+        prompt_tokens=sum(usage["prompt_tokens"] for usage in usages),
+        cached_tokens=sum(detail.get("cached_tokens", 0) for detail in details),
+    )
