@@ -1,14 +1,108 @@
-import sys
+"""The harness on a tiny model. Times are not checked."""
 
-from tests.end_to_end.test_install import ROOT
-from tests.processes import inferq
+import math
+from dataclasses import replace
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.__main__ import main
+from benchmarks.chart import draw
+from benchmarks.perplexity import cut, perplexity
+from benchmarks.results import Results, Run
+from benchmarks.timing import checked_timing
+from benchmarks.workloads import LOADS, body, reworded
+from inferq.local_worker import LocalWorker
+from tests.processes import wait_for
+from worker.options import WorkerOptions
+
+SETTING = {"CPU": "A <CPU> & more", "Model": "tiny"}
 
 
-def test_the_benchmark_runs_both_sides(model):
-    """Each side raises unless it generated every token of the load. Times are not checked."""
-    arguments = ("--model", model, "--loads", "single", "--dtype", "float32")
-    done = inferq(*arguments, command=(sys.executable, "-m", "benchmarks"), cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    load, lines, dtype, *_, ratio = done.stdout.splitlines()[-1].split()
-    assert (load, lines, dtype) == ("single", "1", "float32")
-    assert ratio.endswith("x")
+def run(contender, round=0, seconds=1.0, **changes):
+    facts = {"load": "mixed", "dtype": "float32", "prompt_tokens": 10, "output_tokens": 20}
+    return Run(contender=contender, round=round, seconds=seconds, **facts | changes)
+
+
+def test_every_contender_adds_its_runs_to_one_file(
+    model, coordinator, client, tmp_path, capsys, monkeypatch
+):
+    """Each contender raises unless it generated every token of the load."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    for load in ("sample", "schema"):
+        short = [{**line, "prompt": line["prompt"][:200], "max_tokens": 16} for line in LOADS[load]]
+        monkeypatch.setitem(LOADS, load, short[:2])
+    path = tmp_path / "results.json"
+    common = ["--model", model, "--dtype", "float32", "--json", str(path), "--repeats", "2"]
+    common += ["--loads", "sample", "schema"]
+    with LocalWorker(WorkerOptions(model=model, dtype="float32")) as peers_worker:
+        peers_worker.connect(coordinator.url)
+        main([*common, "--contenders", "inferq", "engine", "continuous", "generate"])
+        wait_for(lambda: any(worker.status == "ready" for worker in client.workers()))
+        main([*common, "--contenders", "--peer-url", f"sample={coordinator.url}/v1"])
+
+    results = Results.read(path)
+    rounds = {
+        load: {name: len(results.of(load, name)) for name in results.medians(load)}
+        for load in results.loads()
+    }
+    assert rounds == {
+        "sample": {"inferq": 2, "engine": 2, "peer": 2, "continuous": 1, "generate": 1},
+        "schema": {"inferq": 2, "engine": 2},
+    }
+    assert results.of("sample", "generate")[0].share == 0.5
+    for second in (run for run in results.runs if run.round == 1):
+        assert second.cached_tokens < second.prompt_tokens / 10
+    printed = capsys.readouterr().out
+    assert results.setting["CPU"] in printed
+    assert "float32" in printed
+    assert "The queue adds: sample " in printed
+
+    with pytest.raises(SystemExit, match="was measured with"):
+        main([*common, "--lines", "1"])
+
+
+def test_perplexity_is_transformers_own(model):
+    windows = cut(list(range(5, 105)), 16, 3)
+    assert [window[0] for window in windows] == [5, 37, 69]
+    tokens = torch.tensor(windows)
+    loss = AutoModelForCausalLM.from_pretrained(model)(tokens, labels=tokens).loss.item()
+    ours = perplexity(WorkerOptions(model=model, dtype="float32"), windows)
+    assert ours == pytest.approx(math.exp(loss), rel=1e-4)
+
+
+def test_rounds_share_no_prompt_but_keep_a_loads_prefixes():
+    for bodies in LOADS.values():
+        starts = [{line["prompt"][:60] for line in reworded(bodies, round)} for round in range(3)]
+        assert len(set().union(*starts)) == 3 * len(starts[0]) == sum(map(len, starts))
+
+
+def test_work_that_was_left_out_is_noticed():
+    reply = {"usage": {"prompt_tokens": 1, "completion_tokens": 4}, "choices": [{"text": "Well"}]}
+    with pytest.raises(RuntimeError, match="4 of 8 tokens"):
+        checked_timing(1, [body("A", 4, n=2)], [reply])
+    with pytest.raises(RuntimeError, match="schema was ignored"):
+        checked_timing(1, [{**LOADS["schema"][0], "max_tokens": 4}], [reply])
+    with pytest.raises(RuntimeError, match="read and wrote"):
+        Results(SETTING, [run("inferq")]).add(run("peer", prompt_tokens=9))
+
+
+def test_a_new_measurement_replaces_the_rounds_of_an_old_one():
+    results = Results(SETTING, [run("inferq", i, s) for i, s in enumerate([1, 9, 2])])
+    results.add(run("peer", seconds=5))
+    assert results.medians("mixed") == {"inferq": 2, "peer": 5}
+    with pytest.raises(RuntimeError, match="were in float32"):
+        results.add(run("inferq", 1, dtype="bfloat16"))
+    results.add(run("inferq", seconds=7))
+    assert results.medians("mixed") == {"peer": 5, "inferq": 7}
+
+
+def test_the_charts_bars_are_as_long_as_their_speed():
+    fast = run("inferq")
+    chart = draw(Results(SETTING, [replace(fast, contender="<peer>", seconds=4), fast]))
+    svg = ElementTree.fromstring(chart)
+    widths = {rect.get("class"): rect.get("width") for rect in svg.findall("{*}rect")}
+    assert float(widths["ours"]) == pytest.approx(4 * float(widths["other"]), rel=0.01)
+    assert {"<peer>", "tiny; float32; A <CPU> & more"} <= set(svg.itertext())
