@@ -71,7 +71,7 @@ class Views:
             reasons=self._reasons(jobs),
             workers=[
                 row
-                for row in workers
+                for row in sorted(workers, key=lambda row: not row.is_live)
                 if row.is_live
                 or (
                     row.worker.status != "stopped"
@@ -79,8 +79,8 @@ class Views:
                 )
             ],
             launched=Launches(self._store.database).overview(),
-            # The timeline is of everybody's work.
-            trend=self._trend(_SPANS[span]) if self._is_admin else None,
+            # Of everybody's work, with no more in it than /metrics tells any user.
+            trend=self._trend(_SPANS[span]),
         )
 
     def batches(self, after: str | None) -> bytes:

@@ -20,7 +20,7 @@ from coordinator.store.tables import Record, batches, files, jobs, queues, reque
 _ACTIVE = ("validating", "in_progress", "finalizing", "cancelling")
 _PREVIEW_BYTES = 2**15
 _PACE_SECONDS = 30
-_PACE_LINES = (16, 64, 256, 1024, 4096, 16384, 65536)
+_PACE_LINES = (0, 16, 64, 256, 1024, 4096, 16384, 65536)
 
 
 class Label(NamedTuple):
@@ -117,12 +117,15 @@ class Browser:
             )
             .order_by(results.c.number.desc())
         )
-        lines, seconds = 0, 0.0
         with self._database.read() as connection:
-            for number, ended_at in connection.execute(marks).all():
-                lines, seconds = ended - number, self._database.clock() - ended_at
-                if seconds >= _PACE_SECONDS:
-                    break
+            found = connection.execute(marks).all()
+        if not found:
+            return None
+        # Lines that start together end together, so a lull counts only within a longer stretch.
+        now, latest = self._database.clock(), found[0].ended_at
+        start = latest - max(_PACE_SECONDS, 4 * (now - latest))
+        number, ended_at = next((mark for mark in found if mark.ended_at <= start), found[-1])
+        lines, seconds = ended - number, now - ended_at
         return lines / seconds if lines > 0 and seconds >= 2 else None
 
     def results(self, batch: Batch, last: int, limit: int) -> list[Excerpt]:
