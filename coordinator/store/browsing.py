@@ -1,5 +1,6 @@
 """What the dashboard reads beyond the API's records. No read grows with the size of a batch."""
 
+import heapq
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -140,14 +141,26 @@ class Browser:
 
     def single_jobs(self, after: str | None, limit: int) -> list[Excerpt]:
         """Jobs outside batches, newest first."""
+        newest = select(jobs.c.id).where(jobs.c.batch_id.is_(None)).order_by(jobs.c.id.desc())
+        newest = (newest.where(jobs.c.id < after) if after else newest).limit(limit)
+        with self._database.read() as connection:
+            sources = [newest]
+            if self._caller.role != "admin":
+                # Queue by queue, since any number of other users' jobs may lie between theirs.
+                head = newest.where(jobs.c.queue_id == queues.c.id).limit(1).scalar_subquery()
+                own = select(queues.c.id).where(
+                    queues.c.batch_id.is_(None), self._caller.sees(queues.c.owner)
+                )
+                latest = connection.scalars(own.order_by(head.desc().nulls_last()).limit(limit))
+                sources = [newest.where(jobs.c.queue_id == queue) for queue in latest.all()]
+            ids = [job_id for source in sources for job_id in connection.scalars(source)]
         page = (
             select(*_COLUMNS)
             .outerjoin_from(jobs, results, jobs.c.id == results.c.job_id)
-            .where(jobs.c.batch_id.is_(None), self._caller.sees(queues.c.owner))
+            .where(jobs.c.id.in_(heapq.nlargest(limit, ids)))
             .order_by(jobs.c.id.desc())
-            .limit(limit)
         )
-        return self._excerpts(page.where(jobs.c.id < after) if after else page)
+        return self._excerpts(page)
 
     def line_id(self, batch: Batch, custom_id: str) -> str:
         line = select(jobs.c.id).where(

@@ -167,6 +167,7 @@ jobs = Table(
     _partial_index("jobs_waiting", "queue_id", "position", "id", where=JOB_IS_WAITING.text),
     _partial_index("jobs_running", "worker_id", where="worker_id IS NOT NULL"),
     _partial_index("jobs_outside_batches", "id", where="batch_id IS NULL"),
+    _partial_index("single_jobs_by_queue", "queue_id", "id", where="batch_id IS NULL"),
     _partial_index(
         "jobs_by_custom_id", "batch_id", "custom_id", where="batch_id IS NOT NULL", unique=True
     ),
