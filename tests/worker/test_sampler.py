@@ -16,7 +16,7 @@ LOGITS = torch.tensor([0.3, 2.0, -1.0, 1.2, 0.0, 1.9, -0.4, 0.8])
 
 def draws(count, **settings):
     sequences = [Sequence([0], Sampling(max_tokens=1, **settings), i) for i in range(count)]
-    return torch.tensor(sample(LOGITS.repeat(count, 1), sequences))
+    return sample(LOGITS.repeat(count, 1), sequences)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_the_coldest_settings_are_greedy(settings):
 
 def test_a_step_mixes_greedy_and_sampled_rows():
     sequences = [Sequence([0], Sampling(max_tokens=1, temperature=i % 2), i) for i in range(40)]
-    tokens = sample(LOGITS.repeat(40, 1), sequences)
+    tokens = sample(LOGITS.repeat(40, 1), sequences).tolist()
     assert set(tokens[::2]) == {1}
     assert tokens[1::2] == draws(40, temperature=1.0)[1::2].tolist()
 

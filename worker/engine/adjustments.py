@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from worker.engine.sequence import ConstraintError, Sequence
+from worker.model.transfer import to_device
 
 _LARGEST = 1e30
 """An extreme penalty leaves logits finite, so that only a ban is ever minus infinity."""
@@ -13,24 +14,26 @@ _LARGEST = 1e30
 
 def adjust(logits: Tensor, sequence: Sequence) -> None:
     """logits: [vocabulary], changed in place."""
-    sampling = sequence.sampling
+    sampling, device = sequence.sampling, logits.device
     if sampling.repetition_penalty != 1:
         # As in transformers, it covers the prompt too.
-        seen = torch.tensor(list(set(sequence.tokens)), device=logits.device)
+        seen = to_device(list(set(sequence.tokens)), device)
         penalty = min(max(sampling.repetition_penalty, 1 / _LARGEST), _LARGEST)
         old = logits[seen]
         logits[seen] = torch.where(old < 0, old * penalty, old / penalty).clamp(-_LARGEST, _LARGEST)
     if sampling.presence_penalty or sampling.frequency_penalty:
         counts = Counter(sequence.tokens[sequence.prompt_length :])
-        times = logits.new_tensor(list(counts.values()))
-        logits[list(counts)] -= sampling.presence_penalty + sampling.frequency_penalty * times
+        seen = to_device(list(counts), device, torch.int64)
+        times = to_device(list(counts.values()), device, logits.dtype)
+        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * times
     if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += logits.new_tensor(list(sampling.logit_bias.values()))
+        biases = to_device(list(sampling.logit_bias.values()), device, logits.dtype)
+        logits[to_device(list(sampling.logit_bias), device)] += biases
     too_early = list(sampling.stop_tokens) if sequence.generated < sampling.min_tokens else []
     if sequence.constraint:
         _constrain(logits, sequence, too_early)
     elif too_early:
-        logits[too_early] = -torch.inf
+        logits.index_fill_(0, to_device(too_early, device), -torch.inf)
 
 
 def _constrain(logits: Tensor, sequence: Sequence, too_early: list[int]) -> None:
@@ -44,4 +47,4 @@ def _constrain(logits: Tensor, sequence: Sequence, too_early: list[int]) -> None
     banned[too_early] = True
     # Where only a stop token may follow, the constraint outranks `min_tokens`.
     banned = ~allowed if banned.all() else banned
-    logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -torch.inf)
+    logits.masked_fill_(to_device(banned, logits.device), -torch.inf)

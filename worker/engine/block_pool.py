@@ -74,6 +74,14 @@ class BlockPool:
         if len(block.tokens) == BLOCK_SIZE:
             block.parent.full_children[tuple(block.tokens)] = block
 
+    def correct(self, block: Block, token: int) -> None:
+        """The block's last token was a stand-in for this one."""
+        assert block.parent is not None
+        if len(block.tokens) == BLOCK_SIZE:
+            children = block.parent.full_children
+            children[(*block.tokens[:-1], token)] = children.pop(tuple(block.tokens))
+        block.tokens[-1] = token
+
     def hold(self, blocks: list[Block]) -> None:
         for block in blocks:
             if block.holders == 0:

@@ -6,11 +6,15 @@ sum, rounding that depends on the batch's shape would change the token far more 
 
 import hashlib
 import struct
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from worker.engine.sequence import Sequence
+from worker.model.cuda.fallback import works
+from worker.model.devices import takes_cuda_path
 
 _WORD = 0xFFFFFFFF
 
@@ -23,8 +27,8 @@ def noise_key(sequence: Sequence) -> tuple[int, int]:
 
 def draw(logits: Tensor, keys: Tensor) -> Tensor:
     """One token a row from softmax(logits). logits: [rows, vocabulary]; keys: [rows, 2]"""
-    if not logits.is_cpu:
-        return draw_with_torch(logits, keys)
+    if takes_cuda_path(logits.device):
+        return (device_kernel(logits.device) or draw_with_torch)(logits, keys)
     from worker.kernels import drawing  # A GPU machine need not have numba.
 
     tokens = torch.empty(len(logits), dtype=torch.int64)
@@ -45,6 +49,41 @@ def draw_from_nucleus(logits: Tensor, probabilities: Tensor, keys: Tensor, top_p
     A winner outside the nucleus rules out itself and everything less likely. The same noise then
     picks again, which halves what is left on average and ends at the nucleus's own winner.
     """
+    if takes_cuda_path(logits.device) and (kernel := device_kernel(logits.device)):
+        return kernel(logits, keys, probabilities, top_p)
+    return _narrow_to_nucleus(draw, logits, probabilities, keys, top_p)
+
+
+@cache
+def device_kernel(device: torch.device) -> Callable[..., Tensor] | None:
+    """The Triton kernel, if on this device it draws what torch draws."""
+    if not works(partial(_check_kernel, device), "Tokens are drawn in plain torch"):
+        return None
+    from worker.model.cuda import drawing
+
+    return drawing.draw
+
+
+def _check_kernel(device: torch.device) -> None:
+    from worker.model.cuda import drawing  # Not every torch comes with Triton.
+
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(4, 5000, generator=generator).to(device)
+    keys = torch.randint(2**32, (4, 2), generator=generator).to(device)
+    shares, top_p = logits.softmax(-1), torch.tensor([0.05, 0.3, 0.9, 1], device=device)
+    got = [drawing.draw(logits, keys), drawing.draw(logits, keys, shares, top_p)]
+    narrowed = _narrow_to_nucleus(draw_with_torch, logits, shares, keys, top_p)
+    if not all(map(torch.equal, got, [draw_with_torch(logits, keys), narrowed])):
+        raise ArithmeticError("the kernel draws other tokens")
+
+
+def _narrow_to_nucleus(
+    draw: Callable[[Tensor, Tensor], Tensor],
+    logits: Tensor,
+    probabilities: Tensor,
+    keys: Tensor,
+    top_p: Tensor,
+) -> Tensor:
     tokens = draw(logits, keys)
     rows = torch.arange(len(logits), device=logits.device)
     while True:

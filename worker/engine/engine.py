@@ -10,13 +10,14 @@ from torch import Tensor
 
 from worker.engine.block_pool import BlockPool
 from worker.engine.plan import Plan
-from worker.engine.sampler import extend
+from worker.engine.sampler import Draw, extend
 from worker.engine.scheduler import Limits, Scheduler
 from worker.engine.scoring import fill_scores
 from worker.engine.sequence import Sequence
 from worker.model.devices import is_out_of_memory
 from worker.model.runner import StepRunner
 from worker.model.step import BLOCK_SIZE, Step
+from worker.model.transfer import to_device
 
 _STEPS_BEFORE_GROWING = 200
 """After memory ran out, a step's size is doubled again when this many have gone well."""
@@ -97,8 +98,11 @@ class PagedEngine:
         if not self._in_flight:
             return []
         plan, step = self._in_flight.popleft()
+        return self._within_memory(plan, lambda plan: self._run(plan, step))
+
+    def _within_memory(self, plan: Plan, run: Callable[[Plan], list[Sequence]]) -> list[Sequence]:
         try:
-            advanced = self._run(plan, step)
+            advanced = run(plan)
         except (RuntimeError, MemoryError) as error:
             if not (self._runner.recovers and is_out_of_memory(error)):
                 raise
@@ -111,6 +115,16 @@ class PagedEngine:
 
     def _run(self, plan: Plan, step: Step) -> list[Sequence]:
         logits = self._runner.run(step)
+        advanced, draw = self._sample(plan, logits)
+        if draw:
+            draw.deliver()
+        ahead = iter(logits[plan.logit_rows :] if plan.guesses else ())
+        for sequence, tokens in plan.guesses.items():
+            self._guessed[sequence] = deque(zip(tokens, ahead, strict=False))
+        return advanced
+
+    def _sample(self, plan: Plan, logits: Tensor) -> tuple[list[Sequence], Draw | None]:
+        """The sequences that the step advances, and the tokens of those that have not ended."""
         if plan.scores:
             fill_scores(logits[len(plan.sampled) : plan.logit_rows], plan.scores)
         advanced, rows = [], {}
@@ -121,12 +135,7 @@ class PagedEngine:
                 advanced.append(sequence)
                 if not sequence.finish_reason:
                     rows[sequence] = row
-        if rows:
-            extend(list(rows), _select(logits, list(rows.values())))
-        ahead = iter(logits[plan.logit_rows :] if plan.guesses else ())
-        for sequence, tokens in plan.guesses.items():
-            self._guessed[sequence] = deque(zip(tokens, ahead, strict=False))
-        return advanced
+        return advanced, Draw(list(rows), _select(logits, list(rows.values()))) if rows else None
 
     def _shrink(self, plan: Plan) -> list[Sequence]:
         """Try again with half the step. Gives up only a sequence of which not one token fits."""
@@ -136,6 +145,8 @@ class PagedEngine:
             self._resize(len(plan) // 2)
             return []
         [sequence] = plan.sequences
+        if not sequence.queued:  # It ended while the step was on its way.
+            return []
         sequence.give_up("The device has too little memory for this request.")
         self._resize(self._full_limits.step_tokens)
         return [sequence]
@@ -147,4 +158,6 @@ class PagedEngine:
 
 def _select(logits: Tensor, rows: list[int]) -> Tensor:
     """With no copy in the usual case."""
-    return logits[: len(rows)] if rows == list(range(len(rows))) else logits[rows]
+    if rows == list(range(len(rows))):
+        return logits[: len(rows)]
+    return logits[to_device(rows, logits.device)]

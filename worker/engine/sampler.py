@@ -1,35 +1,57 @@
 """Picks each sequence's next token from its logits."""
 
+from collections.abc import Container
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from worker.engine.adjustments import adjust
 from worker.engine.drawing import draw, draw_from_nucleus, noise_key
-from worker.engine.scoring import fill_scores
+from worker.engine.scoring import finish_scores, start_scores
 from worker.engine.sequence import Sequence
+from worker.model.transfer import Download, to_device
 
 _COLDEST = 1e-6
 """Below this temperature a draw is greedy to within float32's rounding."""
 
 
 def extend(sequences: list[Sequence], logits: Tensor) -> None:
-    """Give each sequence its next token, and that token's score if it wants one.
+    """Give each sequence its next token, and that token's score if it wants one."""
+    Draw(sequences, logits).deliver()
 
-    All that needs memory comes first, so that running out of it changes no sequence.
+
+class Draw:
+    """The next tokens of some sequences. Making one never waits for the device.
+
+    All that needs memory comes before `deliver`, so that running out of it changes no sequence.
     """
-    scored = [row for row, each in enumerate(sequences) if each.sampling.top_logprobs is not None]
-    unchanged = logits[scored]  # A copy, since sampling overwrites the logits.
-    tokens = sample(logits, sequences)
-    scores = [sequences[row].new_score(tokens[row]) for row in scored]
-    if scores:
-        fill_scores(unchanged, scores)
-    for row, score in zip(scored, scores, strict=True):
-        sequences[row].scores.append(score)
-    for sequence, token in zip(sequences, tokens, strict=True):
-        sequence.append(token)
+
+    def __init__(self, sequences: list[Sequence], logits: Tensor) -> None:
+        self.sequences = sequences
+        rows = [row for row, each in enumerate(sequences) if each.sampling.top_logprobs is not None]
+        self.scores = {sequences[row]: sequences[row].new_score(0) for row in rows}
+        if rows:
+            scored = to_device(rows, logits.device)
+            unchanged = logits[scored]  # A copy, since sampling overwrites the logits.
+        self.tokens = sample(logits, sequences)
+        if rows:
+            self._scoring = start_scores(unchanged, self.tokens[scored], [*self.scores.values()])
+        self._download = Download(self.tokens)
+
+    def deliver(self, wanted: Container[Sequence] | None = None) -> None:
+        """Wait for the tokens, and append them to all the sequences or to the `wanted` ones."""
+        [tokens] = self._download.lists()
+        if self.scores:
+            finish_scores(self._scoring, [*self.scores.values()])
+        for sequence, token in zip(self.sequences, tokens, strict=True):
+            if wanted is None or sequence in wanted:
+                if sequence in self.scores:
+                    sequence.scores.append(self.scores[sequence])
+                sequence.append(token)
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
+def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """logits: [sequences, vocabulary] in float32, which this overwrites."""
     for row, sequence in zip(logits, sequences, strict=True):
         adjust(row, sequence)
@@ -37,34 +59,34 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     if len(rows) == len(sequences):
         return _draw(logits, sequences)
     # numpy's argmax is vectorised, and torch's is not on a CPU.
-    tokens: list[int] = (logits.numpy() if logits.is_cpu else logits).argmax(-1).tolist()
+    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     if rows:
-        drawn = _draw(logits[rows], [sequences[row] for row in rows])
-        for row, token in zip(rows, drawn, strict=True):
-            tokens[row] = token
+        warm = to_device(rows, logits.device)
+        tokens[warm] = _draw(logits[warm], [sequences[row] for row in rows])
     return tokens
 
 
-def _draw(logits: Tensor, sequences: list[Sequence]) -> list[int]:
+def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     settings = [sequence.sampling for sequence in sequences]
+    floats = partial(to_device, device=logits.device, dtype=logits.dtype)
     logits -= logits.amax(-1, keepdim=True)
-    logits /= logits.new_tensor([[each.temperature] for each in settings])
+    logits /= floats([[each.temperature] for each in settings])
     _keep_top_k(logits, [each.top_k for each in settings])
-    keys = torch.tensor([noise_key(sequence) for sequence in sequences], device=logits.device)
+    keys = to_device([noise_key(sequence) for sequence in sequences], logits.device)
     probabilities = logits.softmax(-1) if any(each.top_p < 1 for each in settings) else None
     if any(each.min_p for each in settings):
-        least = logits.new_tensor([[each.min_p] for each in settings]).log()
+        least = floats([[each.min_p] for each in settings]).log()
         logits.masked_fill_(logits < least, -torch.inf)
     if probabilities is None:
-        return draw(logits, keys).tolist()
+        return draw(logits, keys)
     # As in transformers, the nucleus is measured after `top_k` and before `min_p`.
-    top_p = logits.new_tensor([each.top_p for each in settings])
-    return draw_from_nucleus(logits, probabilities, keys, top_p).tolist()
+    top_p = floats([each.top_p for each in settings])
+    return draw_from_nucleus(logits, probabilities, keys, top_p)
 
 
 def _keep_top_k(logits: Tensor, top_k: list[int]) -> None:
     for k in {k for k in top_k if 0 < k < logits.shape[1]}:
-        rows = [row for row, wanted in enumerate(top_k) if wanted == k]
+        rows = to_device([row for row, wanted in enumerate(top_k) if wanted == k], logits.device)
         part = logits[rows]
         least = part.topk(k, sorted=False).values.amin(-1, keepdim=True)
         logits[rows] = part.masked_fill_(part < least, -torch.inf)

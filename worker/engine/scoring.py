@@ -1,18 +1,27 @@
 """Fills scores from logits."""
 
-import torch
 from torch import Tensor
 
 from worker.engine.score import Score
+from worker.model.transfer import Download, to_device
 
 
 def fill_scores(logits: Tensor, scores: list[Score]) -> None:
     """logits: [scores, vocabulary], as the model gave them."""
+    tokens = to_device([score.token for score in scores], logits.device)
+    finish_scores(start_scores(logits, tokens, scores), scores)
+
+
+def start_scores(logits: Tensor, tokens: Tensor, scores: list[Score]) -> Download:
+    """The device's part, for which this does not wait."""
     logprobs = logits.log_softmax(-1)
-    tokens = torch.tensor([[score.token] for score in scores], device=logits.device)
-    chosen = logprobs.gather(1, tokens)[:, 0].tolist()
     top = logprobs.topk(min(max(score.width for score in scores), logits.shape[1]))
-    rows = zip(scores, chosen, top.indices.tolist(), top.values.tolist(), strict=True)
-    for score, logprob, top_tokens, top_logprobs in rows:
-        score.logprob = logprob
+    return Download(tokens, logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values)
+
+
+def finish_scores(started: Download, scores: list[Score]) -> None:
+    for score, token, logprob, top_tokens, top_logprobs in zip(
+        scores, *started.lists(), strict=True
+    ):
+        score.token, score.logprob = token, logprob
         score.top = list(zip(top_tokens, top_logprobs, strict=True))[: score.width]

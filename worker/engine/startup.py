@@ -7,7 +7,9 @@ import torch
 
 from worker.engine.drawing import draw
 from worker.engine.engine import PagedEngine
+from worker.engine.overlap import OverlappedEngine
 from worker.engine.scheduler import Limits
+from worker.model.cuda.runner import CudaRunner
 from worker.model.preparation import GPU_LOGIT_ROWS, GPU_SEQUENCES, GPU_STEP_TOKENS
 from worker.model.runner import StepRunner
 from worker.model.step import Step
@@ -28,4 +30,6 @@ def start_engine(
     draw(torch.zeros(1, 2, device=device), torch.zeros(1, 2, dtype=torch.int64, device=device))
     limits = LIMITS[device.type]
     limits = replace(limits, sequences=limits.sequences * stages, stages=stages)
+    if isinstance(runner, CudaRunner):  # Neither ranks nor stages can take a stand-in.
+        return OverlappedEngine(runner, limits)
     return PagedEngine(runner, limits, feed)

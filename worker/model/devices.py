@@ -44,6 +44,11 @@ def choose_dtype(options: WorkerOptions, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def takes_cuda_path(device: torch.device) -> bool:
+    """Under Triton's interpreter a CPU does too, very slowly, so that the path can be tested."""
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def is_out_of_memory(error: Exception) -> bool:
     # torch's CPU allocator raises a plain RuntimeError.
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)

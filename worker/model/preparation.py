@@ -5,11 +5,12 @@ import torch
 
 from worker.model.adapters import attach_adapters
 from worker.model.attention.interface import IMPLEMENTATION
-from worker.model.devices import free_bytes, is_out_of_memory
+from worker.model.cuda.runner import CudaRunner
+from worker.model.devices import free_bytes, is_out_of_memory, takes_cuda_path
 from worker.model.errors import LoadError, NotPaged
 from worker.model.loading import LoadedModel
 from worker.model.memory import Room, pool_blocks, size, smaller_weights, too_little
-from worker.model.probe import Probe
+from worker.model.probe import PROBE_BLOCKS, Probe
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Step
 from worker.options import WorkerOptions
@@ -21,7 +22,6 @@ GPU_SEQUENCES = 256
 SAMPLING_BYTES = 64
 SCORING_BYTES = 4
 """The copies that are made of each logit in a row that is sampled from, or only scored."""
-_PROBE_BLOCKS = 8
 
 
 def prepare_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
@@ -43,6 +43,7 @@ def prepare_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
             runner.allocate(0)
             room = Room(free_bytes(device), torch.cuda.memory_reserved(device), step)
         runner.allocate(pool_blocks(room, runner.block_bytes, options, device, dtype))
+        runner.warm_up()
     except LoadError:
         raise
     except Exception as error:
@@ -81,14 +82,18 @@ def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
     probe = Probe(model, quantized=bool(options.quantize))
     use_adapter = attach_adapters(model, options, loaded.span)
     model.set_attn_implementation(IMPLEMENTATION)
-    fused = 0
-    if model.device.type == "cpu":
+    runner: Runner
+    if takes_cuda_path(model.device) and not options.quantize:
+        # A graph cannot hold what passes between ranks or stages.
+        graph_rows = 0 if loaded.span or options.world_size > 1 else GPU_SEQUENCES
+        runner = CudaRunner(model, loaded.span, use_adapter, probe, graph_rows)
+    else:
         from worker.model.cpu.packing import pack_model  # A GPU machine need not have numba.
 
         fused = pack_model(model, int8=options.quantize == "int8")
-    runner = Runner(model, loaded.span, use_adapter)
-    runner.fused_layers = fused
-    runner.allocate(_PROBE_BLOCKS)
+        runner = Runner(model, loaded.span, use_adapter)
+        runner.fused_layers = fused
+    runner.allocate(PROBE_BLOCKS)
     probe.check(runner)
     return runner
 
@@ -96,10 +101,11 @@ def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
 def _measure_step(runner: Runner, loaded: LoadedModel, options: WorkerOptions) -> int:
     """The most that a GPU holds during a step, beyond the weights and the pool."""
     device, step = loaded.model.device, largest_step(loaded, options)
-    runner.allocate(step.block_tables.shape[1])
+    runner.allocate(max(PROBE_BLOCKS, step.block_tables.shape[1]))
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)
+    runner.warm_up()  # Graphs keep memory of their own.
     logits = runner.logits(step)
     if loaded.span is None or loaded.span.is_last:
         copies = max(GPU_SEQUENCES * SAMPLING_BYTES, GPU_LOGIT_ROWS * SCORING_BYTES)

@@ -16,8 +16,10 @@ from worker.model.errors import NotPaged
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Step
 
+PROBE_BLOCKS = 8
 _LENGTHS = (13, 9)
 _FIRST_CHUNK = 5
+_DECODED = 2
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 """The error allowed, as a share of the spread of the logits."""
 _QUANTIZED_TOLERANCE = 0.2
@@ -41,13 +43,26 @@ class Probe:
             ]
         self._expected = torch.cat(logits).float()
 
-    def check(self, runner: Runner) -> None:
-        """Raise `NotPaged` if the runner's answers differ."""
+    def check(self, runner: Runner, decoding: bool = False) -> None:
+        """Raise `NotPaged` if the runner's answers differ.
+
+        With `decoding`, the last tokens are computed again, in steps of one token a sequence.
+        """
         runner.logits(self._step([range(_FIRST_CHUNK) for _ in _LENGTHS]))
         logits = runner.logits(self._step([range(_FIRST_CHUNK, length) for length in _LENGTHS]))
-        error = logit_error(logits, self._expected)
+        self._compare(logits, self._expected, "packed")
+        if decoding:
+            ends = accumulate(length - _FIRST_CHUNK for length in _LENGTHS)
+            backs = range(_DECODED, 0, -1)
+            rows = torch.tensor([[end - back for back in backs] for end in ends]).T.flatten()
+            steps = [[range(n - back, n - back + 1) for n in _LENGTHS] for back in backs]
+            logits = torch.cat([runner.logits(self._step(spans)).clone() for spans in steps])
+            self._compare(logits, self._expected[rows], "decoded")
+
+    def _compare(self, logits: Tensor, expected: Tensor, kind: str) -> None:
+        error = logit_error(logits, expected)
         if not error <= self._tolerance:
-            raise NotPaged(f"its packed logits are off by {error:.1%}")
+            raise NotPaged(f"its {kind} logits are off by {error:.1%}")
 
     def _step(self, spans: list[range]) -> Step:
         """Each prompt has one block, numbered as the prompt is."""

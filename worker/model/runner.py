@@ -4,7 +4,6 @@ from collections.abc import Callable
 from itertools import count
 from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -19,6 +18,7 @@ from worker.model.attention.interface import (
 from worker.model.attention.reference import ReferenceAttention
 from worker.model.stage import Span
 from worker.model.step import BLOCK_SIZE, Indices, Step
+from worker.model.transfer import to_device
 
 
 class StepRunner(Protocol):
@@ -55,7 +55,8 @@ class Runner:
         self._model = model
         self._device, dtype = model.device, model.dtype
         model.set_attn_implementation(IMPLEMENTATION)
-        self._shapes = shapes = self._measure_layers()
+        self._layer_calls = self._measure_layers()
+        self._shapes = shapes = [shape for _, shape, _ in self._layer_calls]
         per_token = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes)
         self.block_bytes = per_token * BLOCK_SIZE * dtype.itemsize
         self._dtype = dtype
@@ -63,9 +64,12 @@ class Runner:
 
     def allocate(self, blocks: int) -> None:
         """Replace the KV pool with an empty one."""
-        backend = _attention_for(self._device, self._dtype)
+        backend = self._choose_attention()
         self._attention = backend(self._shapes, blocks, self._dtype, self._device)
         self.blocks = blocks
+
+    def warm_up(self) -> None:
+        """Prepare whatever is tied to the pool's addresses. It may write to the pool."""
 
     def run(self, step: Step, hidden: Tensor | None = None) -> Tensor:
         if self._span is None:
@@ -77,48 +81,73 @@ class Runner:
     def close(self) -> None:
         """It holds nothing but memory."""
 
-    def logits(self, step: Step) -> Tensor:
+    def logits(self, step: Step, drawn: Tensor | None = None) -> Tensor:
+        """They are good until the next call. `drawn` has the tokens for the step's stand-ins."""
         self._use_adapter(step.adapter)
         self._attention.begin(step)
-        layers = count()
+        arrays = (step.tokens, step.positions, step.logit_rows)
+        tokens, positions, rows = (to_device(each, self._device) for each in arrays)
+        if drawn is not None:
+            tokens = fill_in_draws(tokens, drawn)
+        return self._paged_forward(tokens, positions, rows, step.logit_rows).float()
+
+    def _choose_attention(self) -> type[PagedAttention]:
+        if self._device.type == "cpu" and self._dtype in (torch.float32, torch.bfloat16):
+            from worker.model.attention.cpu import CpuAttention  # A GPU machine may lack numba.
+
+            return CpuAttention
+        return ReferenceAttention
+
+    def _paged_forward(
+        self, tokens: Tensor, positions: Tensor, rows: Tensor, logit_rows: Indices | None = None
+    ) -> Tensor:
+        layers, attention = count(), self._attention
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            return self._attention.attend(next(layers), query, key, value, scoring)
+            return attention.attend(next(layers), query, key, value, scoring)
 
-        return self._forward(step.tokens, step.positions, step.logit_rows, attend)
+        return self._forward(tokens, positions, rows, attend, logit_rows)
 
-    def _measure_layers(self) -> list[LayerShape]:
-        """Configs spell head counts in many ways, and tensors in one."""
-        shapes = []
+    def _measure_layers(self) -> list[tuple[int, LayerShape, Scoring]]:
+        """Each with its query heads. Configs spell head counts in many ways, and tensors in one."""
+        calls = []
 
         def record(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2]))
+            shape = LayerShape(key.shape[1], key.shape[2], value.shape[2])
+            calls.append((query.shape[1], shape, scoring))
             return query.new_zeros(*query.shape[:2], value.shape[2])
 
-        zero = np.zeros(1, np.int64)
-        self._forward(zero, zero, zero, record)
-        if not shapes:
+        zero = torch.zeros(1, dtype=torch.int64, device=self._device)
+        self._forward(zero, zero, zero, record, None)
+        if not calls:
             raise NotImplementedError("its attention does not go through transformers' interface")
-        return shapes
+        return calls
 
     @torch.inference_mode()
     def _forward(
-        self, tokens: Indices, positions: Indices, logit_rows: Indices, attend: Attend
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        rows: Tensor,
+        attend: Attend,
+        logit_rows: Indices | None,
     ) -> Tensor:
+        """`logit_rows` tells the layers what `rows` tells the output head."""
         logits: Tensor = self._model(
-            input_ids=torch.from_numpy(tokens).to(self._device)[None],
-            position_ids=torch.from_numpy(positions).to(self._device)[None],
-            logits_to_keep=torch.from_numpy(logit_rows).to(self._device),
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            logits_to_keep=rows,
             use_cache=False,
             paged_attend=attend,
             logit_rows=logit_rows,
         ).logits
-        return logits[0].float()
+        return logits[0]
 
 
-def _attention_for(device: torch.device, dtype: torch.dtype) -> type[PagedAttention]:
-    if device.type == "cpu" and dtype in (torch.float32, torch.bfloat16):
-        from worker.model.attention.cpu import CpuAttention  # A GPU machine need not have numba.
+def stand_in(row: int) -> int:
+    """Takes the place, in a step, of a token that only the device knows so far."""
+    return -1 - row
 
-        return CpuAttention
-    return ReferenceAttention
+
+def fill_in_draws(tokens: Tensor, drawn: Tensor) -> Tensor:
+    return torch.where(tokens < 0, drawn[(-1 - tokens).clamp(min=0)], tokens)

@@ -1,0 +1,165 @@
+"""Paged attention on the Triton kernels, which read the pool in place."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
+from worker.model.cuda import attention_kernels as kernels
+from worker.model.step import BLOCK_SIZE, Indices, Step
+from worker.model.transfer import to_device
+
+_MOST_SPLITS = 32
+_PROGRAMS_A_PROCESSOR = 4
+"""A decoding step with fewer programs than this splits its contexts, to fill the device."""
+_SMALLEST_PRODUCT = 16
+"""Triton multiplies no matrix with a shorter side."""
+
+
+class Tiling(NamedTuple):
+    lanes: int
+    """How many pairs of a token and a query head a tile has room for."""
+    keys: int
+    warps: int
+
+
+class TritonAttention(PagedAttention):
+    def __init__(
+        self, shapes: list[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        def pool(heads: int, size: int) -> Tensor:
+            return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
+
+        self._device = device
+        self.keys = [pool(shape.kv_heads, shape.key_size) for shape in shapes]
+        self.values = [pool(shape.kv_heads, shape.value_size) for shape in shapes]
+        gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+        self.programs = _PROGRAMS_A_PROCESSOR * (gpu.multi_processor_count if gpu else 1)
+
+    def begin(self, step: Step) -> None:
+        decodes = np.diff(step.starts) == 1
+        arrays = (step.slots, cut_into_tiles(step, decodes, 1), step.block_tables)
+        self.begin_decoding(*(to_device(each, self._device) for each in arrays))
+        if len(step.copies):
+            self._copies = [to_device(each.copy(), self._device) for each in step.copies.T]
+        self._prefills = None if decodes.all() else (step, ~decodes)
+
+    def begin_decoding(self, slots: Tensor, tiles: Tensor, tables: Tensor) -> None:
+        """Begin a step of one token a sequence. Only the kernels read these, so a graph may."""
+        self._slots, self._decode_tiles, self._tables = slots, tiles, tables
+        self._copies = []
+        self._prefills = None
+        self._prefill_tiles: dict[int, Tensor] = {}
+
+    def attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
+    ) -> Tensor:
+        keys, values = self.keys[layer], self.values[layer]
+        out = query.new_empty(*query.shape[:2], values.shape[2])
+        query, key, value = (_dense_rows(each.to(keys.dtype)) for each in (query, key, value))
+        self._store(layer, key, value, None, self._slots)
+        if self._copies:
+            self._store(layer, keys, values, *self._copies)
+        group = query.shape[1] // keys.shape[1]
+        row_bytes = _padded(max(keys.shape[2], values.shape[2])) * keys.itemsize
+        decoding, prefilling = _tilings(group, row_bytes)
+        if self._prefills:
+            tokens = prefilling.lanes // group
+            if tokens not in self._prefill_tiles:
+                cut = cut_into_tiles(*self._prefills, tokens)
+                # The longest contexts first, so that none starts when the others are done.
+                self._prefill_tiles[tokens] = to_device(cut[np.argsort(-cut[:, 3])], self._device)
+            self._launch(layer, out, None, query, self._prefill_tiles[tokens], prefilling, scoring)
+        if len(self._decode_tiles):
+            self._decode(layer, out, query, decoding, scoring)
+        return out
+
+    def _decode(
+        self, layer: int, out: Tensor, query: Tensor, tiling: Tiling, scoring: Scoring
+    ) -> None:
+        tiles, (_, heads, size) = self._decode_tiles, out.shape
+        # By the batch's size alone, which is all that a graph knows when it is captured.
+        splits = min(_MOST_SPLITS, self.programs // (len(tiles) * self.keys[layer].shape[1]))
+        if splits < 2:
+            self._launch(layer, out, None, query, tiles, tiling, scoring)
+            return
+        parts = out.new_empty(len(tiles), heads, splits, size, dtype=torch.float32)
+        log_sums = parts.new_empty(parts.shape[:3])
+        self._launch(layer, parts, log_sums, query, tiles, tiling, scoring)
+        kernels.join_splits[len(tiles), heads](
+            out, parts, log_sums, tiles, splits, size, _padded(size), _MOST_SPLITS
+        )
+
+    def _store(
+        self, layer: int, key: Tensor, value: Tensor, sources: Tensor | None, slots: Tensor
+    ) -> None:
+        pools = self.keys[layer], self.values[layer]
+        widths, strides = [pool.stride(0) for pool in pools], (key.stride(0), value.stride(0))
+        kernels.store_rows[(len(slots),)](
+            *pools, key, value, *strides, sources, slots, *widths, _padded(max(widths))
+        )
+
+    def _launch(
+        self,
+        layer: int,
+        out: Tensor,
+        log_sums: Tensor | None,
+        query: Tensor,
+        tiles: Tensor,
+        tiling: Tiling,
+        scoring: Scoring,
+    ) -> None:
+        keys, values = self.keys[layer], self.values[layer]
+        (_, kv_heads, key_size), value_size = keys.shape, values.shape[2]
+        kernels.attend_tiles[len(tiles), kv_heads, 1 if log_sums is None else log_sums.shape[2]](
+            out,
+            log_sums,
+            query,
+            query.stride(0),
+            keys,
+            values,
+            tiles,
+            self._tables,
+            float(scoring.scale),
+            WINDOW=scoring.window or 0,
+            SOFTCAP=float(scoring.softcap or 0),
+            KV_HEADS=kv_heads,
+            GROUP=query.shape[1] // kv_heads,
+            KEY_SIZE=key_size,
+            VALUE_SIZE=value_size,
+            KEY_PADDED=_padded(key_size),
+            VALUE_PADDED=_padded(value_size),
+            LANES=tiling.lanes,
+            KEYS=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=3,
+        )
+
+
+def cut_into_tiles(step: Step, chosen: np.ndarray, tokens: int) -> Indices:
+    """The chosen sequences as [tiles, 4], in the kernels' form, of at most `tokens` each."""
+    sequence = np.repeat(np.arange(len(chosen)), np.diff(step.starts))
+    offset = np.arange(len(sequence)) - step.starts[sequence]
+    rows = np.flatnonzero(chosen[sequence] & (offset % tokens == 0))
+    counts = np.minimum(tokens, step.starts[sequence[rows] + 1] - rows)
+    tables = sequence[rows] * step.block_tables.shape[1]
+    return np.stack([rows, counts, tables, step.positions[rows] + counts], 1)
+
+
+def _tilings(group: int, row_bytes: int) -> tuple[Tiling, Tiling]:
+    """For decoding and for prefill. Wider rows get smaller tiles, which fit in shared memory."""
+    shrink = max(1, row_bytes // 256)
+    keys = _padded(64 // shrink)
+    lanes = _padded(max(group, 128 // shrink))
+    return Tiling(_padded(group), keys, 4), Tiling(lanes, keys, 8 if lanes >= 128 else 4)
+
+
+def _padded(size: int) -> int:
+    return max(_SMALLEST_PRODUCT, 1 << (size - 1).bit_length())
+
+
+def _dense_rows(states: Tensor) -> Tensor:
+    """The kernels take any stride between tokens, and none within one."""
+    return states if states.stride()[1:] == (states.shape[2], 1) else states.contiguous()

@@ -1,0 +1,1 @@
+"""Triton kernels, fused layers and graphs that make a loaded model fast on a CUDA device."""

@@ -1,0 +1,66 @@
+"""Holds the attention kernels against the reference, over more blocks than the probe fills."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from worker.model.attention.cuda import TritonAttention
+from worker.model.attention.interface import LayerShape, Scoring
+from worker.model.attention.reference import ReferenceAttention
+from worker.model.step import BLOCK_SIZE, Step
+
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.03}
+"""The error allowed in each token, as a share of its norm."""
+_TABLES = np.array([[5, 2, 7, 0, 3], [5, 6, 1, 0, 0], [4, 0, 0, 0, 0]])
+_SHARED = BLOCK_SIZE + 9
+"""The second sequence begins as the first does: with one block shared, and part of one copied."""
+
+
+@torch.inference_mode()
+def check_attention(
+    heads: int, shape: LayerShape, scoring: Scoring, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise if they differ. This compiles every form of the kernels that such a layer needs."""
+    blocks, generator = int(_TABLES.max()) + 1, torch.Generator().manual_seed(0)
+    ours = TritonAttention([shape], blocks, dtype, device)
+    reference = ReferenceAttention([shape], blocks, dtype, device)
+    for pool in (*ours.keys, *ours.values):
+        pool.fill_(torch.nan)  # As an unused slot may be.
+    sizes = [(heads, shape.key_size), shape[:2], (shape.kv_heads, shape.value_size)]
+    for splits, step in zip((1, 1, 1, 2), _steps(), strict=True):
+        ours.programs = splits * len(_TABLES) * shape.kv_heads
+        noise = [torch.randn(len(step.tokens), *size, generator=generator) for size in sizes]
+        # Scores of ordinary size, whatever the scale.
+        noise[0] /= scoring.scale * shape.key_size**0.5
+        states = [each.to(device, dtype) for each in noise]
+        for each in (ours, reference):
+            each.begin(step)
+        got, want = (e.attend(0, *states, scoring).float().flatten(1) for e in (ours, reference))
+        error = float(((got - want).norm(dim=1) / want.norm(dim=1)).max())
+        if not error <= _TOLERANCE[dtype]:
+            raise ArithmeticError(f"the kernels' attention is off by {error:.1%}")
+
+
+def _steps() -> Iterator[Step]:
+    offsets = np.arange(_SHARED - BLOCK_SIZE)
+    yield _step([range(70)])
+    copies = _TABLES[:2, 1] * BLOCK_SIZE + offsets[:, None]
+    yield _step([range(70, 130), range(_SHARED, 63), range(1)], copies)
+    for at in range(2):
+        yield _step([range(first + at, first + at + 1) for first in (130, 63, 1)])
+
+
+def _step(spans: list[range], copies: np.ndarray | None = None) -> Step:
+    positions = np.concatenate(spans)
+    sequences = np.repeat(np.arange(len(spans)), [len(span) for span in spans])
+    return Step(
+        tokens=np.zeros_like(positions),
+        positions=positions,
+        slots=_TABLES[sequences, positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE,
+        starts=np.array([0, *accumulate(map(len, spans))]),
+        block_tables=_TABLES[: len(spans)],
+        copies=np.empty((0, 2), np.int64) if copies is None else copies,
+        logit_rows=positions[:0],
+    )

@@ -1,0 +1,132 @@
+"""Decoding steps as CUDA graphs, which start a whole forward pass with one call.
+
+A graph has fixed shapes and addresses. So a step is padded to the next of a few batch sizes, and
+all that varies is copied into one buffer, from which the graph's kernels read it.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker.model.attention.cuda import TritonAttention, cut_into_tiles
+from worker.model.runner import fill_in_draws
+from worker.model.step import Indices, Step
+from worker.model.transfer import staged
+
+_TABLE_ENTRIES = 2**20
+"""Enough for 256 sequences of 131,072 tokens."""
+_FIELDS = 7
+"""For each row: its token, position and slot, and the four integers of its tile."""
+
+Forward = Callable[[Tensor, Tensor], Tensor]
+"""From tokens and positions to the logits of every row."""
+
+
+def batch_sizes(largest: int) -> list[int]:
+    return [size for size in (1, 2, 4, 8, *range(16, largest, 16)) if size < largest] + [largest]
+
+
+class DecodeGraphs:
+    @torch.inference_mode()
+    def __init__(
+        self, forward: Forward, attention: TritonAttention, device: torch.device, largest: int
+    ) -> None:
+        """Capturing runs nothing but padding, and so leaves the pool as it is."""
+        self._forward, self._attention, self._device = forward, attention, device
+        self._sizes = batch_sizes(largest)
+        # Triton compiles a kernel anew for a field that does not start on 16 bytes.
+        self._rows = rows = largest + largest % 2
+        self._buffer = torch.zeros(
+            _FIELDS * rows + _TABLE_ENTRIES, dtype=torch.int64, device=device
+        )
+        self._tokens, self._positions, self._slots, tiles, self._tables = self._buffer.split(
+            [rows, rows, rows, 4 * rows, _TABLE_ENTRIES]
+        )
+        self._tiles = tiles.view(rows, 4)
+        self._upload(_padding(rows))
+        first = self._pass(1)
+        self._logits = first.new_empty(largest, first.shape[1], dtype=torch.float32)
+        # The largest first, so that the others fit in the memory that it leaves.
+        passes = {size: partial(self._pass_and_keep, size) for size in reversed(self._sizes)}
+        self._replays = _capture(passes, device) if device.type == "cuda" else passes
+
+    def takes(self, step: Step) -> bool:
+        rows = len(step.tokens)
+        decodes = len(step.block_tables) == rows and np.array_equal(step.logit_rows, range(rows))
+        fits = rows <= self._sizes[-1] and step.block_tables.size <= _TABLE_ENTRIES
+        return decodes and fits and not len(step.copies) and not step.adapter
+
+    @torch.inference_mode()
+    def logits(self, step: Step, drawn: Tensor | None) -> Tensor:
+        """The next call overwrites them."""
+        rows = len(step.tokens)
+        fields = _padding(self._rows)
+        tiles = cut_into_tiles(step, np.ones(rows, bool), 1)
+        for field, live in zip(
+            fields, (step.tokens, step.positions, step.slots, tiles), strict=True
+        ):
+            field[:rows] = live
+        self._upload([*fields, step.block_tables])
+        if drawn is not None:
+            self._tokens.copy_(fill_in_draws(self._tokens, drawn))
+        self._replays[self._sizes[bisect_left(self._sizes, rows)]]()
+        return self._logits[:rows]
+
+    def _upload(self, fields: list[Indices]) -> None:
+        packed = staged(np.concatenate([field.ravel() for field in fields]), self._device)
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)
+
+    def _pass(self, size: int) -> Tensor:
+        self._attention.begin_decoding(self._slots[:size], self._tiles[:size], self._tables)
+        return self._forward(self._tokens[:size], self._positions[:size])
+
+    def _pass_and_keep(self, size: int) -> None:
+        self._logits[:size] = self._pass(size)
+
+
+def _padding(rows: int) -> list[Indices]:
+    """Tokens, positions, slots and tiles of rows that write to no slot and attend to nothing."""
+    tiles = np.zeros((rows, 4), np.int64)
+    tiles[:, 0], tiles[:, 1] = np.arange(rows), 1
+    return [np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.full(rows, -1), tiles]
+
+
+def _capture(
+    passes: dict[int, Callable[[], None]], device: torch.device
+) -> dict[int, Callable[[], None]]:
+    pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device), {}
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        for run in passes.values():
+            _rehearse(run)
+        torch.cuda.synchronize(device)
+        torch.cuda.empty_cache()
+        for size, run in passes.items():
+            graph = torch.cuda.CUDAGraph()
+            # Not `torch.cuda.graph`, which may collect garbage for each one.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+            replays[size] = graph.replay
+    torch.cuda.synchronize(device)
+    return replays
+
+
+def _rehearse(run: Callable[[], None]) -> None:
+    """Compile what the pass needs, and raise if it waits for the device, as some mixtures do.
+
+    A capture would raise too, but one that breaks off can leave torch unfit to go on.
+    """
+    run()
+    usual = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        torch.cuda.set_sync_debug_mode(usual)

@@ -1,0 +1,105 @@
+"""A runner with as much of the CUDA back end as passes its checks on this device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from worker.model.attention.interface import PagedAttention
+from worker.model.attention.reference import ReferenceAttention
+from worker.model.cuda.fallback import works
+from worker.model.fusion import fuse_layers
+from worker.model.probe import PROBE_BLOCKS, Probe
+from worker.model.runner import Runner
+from worker.model.stage import Span
+from worker.model.step import Step
+
+# Whatever needs Triton is imported within its trial, since not every torch comes with it.
+if TYPE_CHECKING:
+    from worker.model.cuda.graphs import DecodeGraphs
+
+
+class CudaRunner(Runner):
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        span: Span | None,
+        use_adapter: Callable[[int], None],
+        probe: Probe,
+        graph_rows: int,
+    ) -> None:
+        """Decoding steps of up to `graph_rows` sequences get graphs."""
+        super().__init__(model, span, use_adapter)
+        self._probe, self._graph_rows = probe, graph_rows
+        self.graphs: DecodeGraphs | None = None
+        self.attention_kind: type[PagedAttention] = ReferenceAttention
+        layers = getattr(model.get_decoder(), "layers", nn.ModuleList())
+        stock = list(layers)
+        works(self._use_triton, "Attention runs in plain torch, which is slow")
+        works(self._fuse, "Layers are left unfused")
+        self.allocate(PROBE_BLOCKS)
+        if not works(self._check, "The model runs without its Triton kernels"):
+            self.attention_kind = ReferenceAttention
+            for index, layer in enumerate(stock):
+                layers[index] = layer
+        self.fused_layers = sum(now is not old for now, old in zip(layers, stock, strict=True))
+
+    def allocate(self, blocks: int) -> None:
+        self.graphs = None  # They hold the old pool's addresses.
+        super().allocate(blocks)
+
+    def warm_up(self) -> None:
+        if not self._graph_rows or self.attention_kind is ReferenceAttention:
+            return
+        if not works(self._capture, "Decoding runs without CUDA graphs"):
+            self.graphs, self._graph_rows = None, 0
+
+    def logits(self, step: Step, drawn: Tensor | None = None) -> Tensor:
+        if self.graphs and self.graphs.takes(step):
+            self._use_adapter(0)
+            return self.graphs.logits(step, drawn)
+        return super().logits(step, drawn)
+
+    def _choose_attention(self) -> type[PagedAttention]:
+        return self.attention_kind
+
+    def _use_triton(self) -> None:
+        from worker.model.attention.cuda import TritonAttention
+        from worker.model.cuda.attention_check import check_attention
+
+        # Layers that differ only in scale share their compiled kernels.
+        kinds = {(heads, shape, s._replace(scale=0)): s for heads, shape, s in self._layer_calls}
+        for (heads, shape, _), scoring in kinds.items():
+            check_attention(heads, shape, scoring, self._dtype, self._device)
+        self.attention_kind = TritonAttention
+
+    def _fuse(self) -> None:
+        from worker.model.cuda.layer import FusedLayer
+
+        fuse_layers(self._model, FusedLayer)
+
+    def _check(self) -> None:
+        self._probe.check(self, decoding=True)
+
+    def _capture(self) -> None:
+        from worker.model.attention.cuda import TritonAttention
+        from worker.model.cuda.graphs import DecodeGraphs
+
+        assert isinstance(self._attention, TritonAttention)
+        self._use_adapter(0)
+        rows = torch.arange(self._graph_rows, device=self._device)
+        forward = partial(_all_logits, self._paged_forward, rows)
+        self.graphs = DecodeGraphs(forward, self._attention, self._device, self._graph_rows)
+        self._check()
+
+
+def _all_logits(
+    forward: Callable[[Tensor, Tensor, Tensor], Tensor],
+    rows: Tensor,
+    tokens: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    return forward(tokens, positions, rows[: len(tokens)])
