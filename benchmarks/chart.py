@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.results import Results
 
 WIDTH, MARGIN, ROW, GAP, COLUMNS = 880, 20, 22, 44, 2
-NAME_WIDTH, FIGURE_WIDTH = 150, 135
+NAME_WIDTH, FIGURE_WIDTH = 158, 128
 PANEL_WIDTH = (WIDTH - 2 * MARGIN) // COLUMNS
 NAMES = {"engine": "inferq, no queue", "continuous": "transformers, batching"}
 NAMES |= {"engine int8": "inferq int8, no queue", "generate": "model.generate"}

@@ -19,7 +19,9 @@ from inferq.venues import private_venue
 from worker.options import WorkerOptions
 
 _GLANCE_SECONDS = 0.01
-_GLANCES_A_POLL = 50
+_LONGEST_POLL_SECONDS = 0.5
+_LATENESS = 0.005
+"""How late the end of a long run may be seen, as a part of its time."""
 
 
 class Product:
@@ -52,12 +54,14 @@ def time_batch(
 
 def run_batch(client: Client, file: Path, workers: Sequence[LocalWorker]) -> list[dict]:
     processes = [psutil.Process(worker.pid) for worker in workers]
+    start = time.perf_counter()
     batch = client.create_batch(client.upload(file).id)
     while not batch.ended:
         # Frequent polls would take CPU time from the workers, and rare ones would miss the end.
         # So ask twice a second, as `inferq run` does, and also whenever the workers rest.
-        for _ in range(_GLANCES_A_POLL):
-            time.sleep(_GLANCE_SECONDS)
+        asked = time.perf_counter()
+        while time.perf_counter() - asked < _LONGEST_POLL_SECONDS:
+            time.sleep(max(_GLANCE_SECONDS, (asked - start) * _LATENESS))
             if not any(process.status() == psutil.STATUS_RUNNING for process in processes):
                 break
         require_alive(workers)
