@@ -1,7 +1,10 @@
 """The harness on a tiny model. Times are not checked."""
 
+import json
 import math
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 from xml.etree import ElementTree
 
 import pytest
@@ -10,12 +13,11 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.__main__ import main
 from benchmarks.chart import draw
+from benchmarks.engine import BareEngine
 from benchmarks.perplexity import cut, perplexity
 from benchmarks.results import Results, Run
 from benchmarks.timing import checked_timing
 from benchmarks.workloads import LOADS, body, reworded
-from inferq.local_worker import LocalWorker
-from tests.processes import wait_for
 from worker.options import WorkerOptions
 
 SETTING = {"CPU": "A <CPU> & more", "Model": "tiny"}
@@ -26,22 +28,42 @@ def run(contender, round=0, seconds=1.0, **changes):
     return Run(contender=contender, round=round, seconds=seconds, **facts | changes)
 
 
-def test_every_contender_adds_its_runs_to_one_file(
-    model, coordinator, client, tmp_path, capsys, monkeypatch
-):
+@pytest.fixture
+def peer(model):
+    """The least of an OpenAI server, which starts sooner than another worker would."""
+    engine = BareEngine(WorkerOptions(model=model, dtype="float32"))
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            assert self.path == "/v1/models"
+            self.reply({"data": [{"id": "its own name"}]})
+
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            assert (self.path, request["model"]) == ("/v1/completions", "its own name")
+            self.reply(*engine.complete([request]))
+
+        def reply(self, content):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_every_contender_adds_its_runs_to_one_file(model, peer, tmp_path, capsys, monkeypatch):
     """Each contender raises unless it generated every token of the load."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for load in ("sample", "schema"):
         short = [{**line, "prompt": line["prompt"][:200], "max_tokens": 16} for line in LOADS[load]]
         monkeypatch.setitem(LOADS, load, short[:2])
     path = tmp_path / "results.json"
     common = ["--model", model, "--dtype", "float32", "--json", str(path), "--repeats", "2"]
     common += ["--loads", "sample", "schema"]
-    with LocalWorker(WorkerOptions(model=model, dtype="float32")) as peers_worker:
-        peers_worker.connect(coordinator.url)
-        main([*common, "--contenders", "inferq", "engine", "continuous", "generate"])
-        wait_for(lambda: any(worker.status == "ready" for worker in client.workers()))
-        main([*common, "--contenders", "--peer-url", f"sample={coordinator.url}/v1"])
+    main([*common, "--contenders", "inferq", "engine", "continuous", "generate"])
+    main([*common, "--contenders", "--peer-url", f"sample={peer}/v1", "--peer-concurrency", "2"])
 
     results = Results.read(path)
     rounds = {
