@@ -63,8 +63,7 @@ class TritonAttention(PagedAttention):
         if self._copies:
             self._store(layer, keys, values, *self._copies)
         group = query.shape[1] // keys.shape[1]
-        row_bytes = _padded(max(keys.shape[2], values.shape[2])) * keys.itemsize
-        decoding, prefilling = _tilings(group, row_bytes)
+        decoding, prefilling = _tilings(group, max(keys.shape[2], values.shape[2]), keys.dtype)
         if self._prefills:
             tokens = prefilling.lanes // group
             if tokens not in self._prefill_tiles:
@@ -148,9 +147,12 @@ def cut_into_tiles(step: Step, chosen: np.ndarray, tokens: int) -> Indices:
     return np.stack([rows, counts, tables, step.positions[rows] + counts], 1)
 
 
-def _tilings(group: int, row_bytes: int) -> tuple[Tiling, Tiling]:
-    """For decoding and for prefill. Wider rows get smaller tiles, which fit in shared memory."""
-    shrink = max(1, row_bytes // 256)
+def _tilings(group: int, size: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
+    """For decoding and for prefill. They fit the 99 KiB of shared memory that smaller GPUs have.
+
+    float32 is multiplied without tensor cores, in registers, and so gets much smaller tiles.
+    """
+    shrink = max(1, _padded(size) // (32 if dtype is torch.float32 else 128))
     keys = _padded(64 // shrink)
     lanes = _padded(max(group, 128 // shrink))
     return Tiling(_padded(group), keys, 4), Tiling(lanes, keys, 8 if lanes >= 128 else 4)

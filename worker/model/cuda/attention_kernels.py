@@ -5,8 +5,6 @@ one KV head, so that their keys and values are read once. A tile is four integer
 the step, its number of rows, where its block table starts, and its last position plus one.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -18,14 +16,14 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def store_rows(
-    keys: Any,
-    values: Any,
-    new_keys: Any,
-    new_values: Any,
-    key_stride: Any,
-    value_stride: Any,
-    sources: Any,
-    slots: Any,
+    keys: tl.tensor,
+    values: tl.tensor,
+    new_keys: tl.tensor,
+    new_values: tl.tensor,
+    key_stride: tl.tensor,
+    value_stride: tl.tensor,
+    sources: tl.tensor,
+    slots: tl.tensor,
     KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -33,10 +31,12 @@ def store_rows(
     """Row `sources[i]`, or else row i, goes to `slots[i]`. A negative slot takes nothing."""
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + row)
+    if slot < 0:
+        return
     if sources is not None:
         row = tl.load(sources + row)
     at = tl.arange(0, PADDED)
-    in_key, in_value = (at < KEY_WIDTH) & (slot >= 0), (at < VALUE_WIDTH) & (slot >= 0)
+    in_key, in_value = at < KEY_WIDTH, at < VALUE_WIDTH
     key = tl.load(new_keys + row * key_stride + at, mask=in_key)
     value = tl.load(new_values + row * value_stride + at, mask=in_value)
     tl.store(keys + slot * KEY_WIDTH + at, key, mask=in_key)
@@ -45,15 +45,15 @@ def store_rows(
 
 @triton.jit
 def attend_tiles(
-    out: Any,  # [tokens, heads, size], or with `log_sums` [tiles, heads, splits, size]
-    log_sums: Any,  # None, or [tiles, heads, splits] for tiles of one token
-    query: Any,
-    query_stride: Any,
-    keys: Any,
-    values: Any,
-    tiles: Any,
-    tables: Any,
-    scale: Any,
+    out: tl.tensor,  # [tokens, heads, size], or with `log_sums` [tiles, heads, splits, size]
+    log_sums: tl.tensor,  # None, or [tiles, heads, splits] for tiles of one token
+    query: tl.tensor,
+    query_stride: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tiles: tl.tensor,
+    tables: tl.tensor,
+    scale: tl.tensor,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -80,7 +80,7 @@ def attend_tiles(
     queries = tl.load(query + query_at, mask=live[:, None] & (key_at < KEY_SIZE), other=0.0)
 
     start = 0
-    if WINDOW:
+    if WINDOW > 0:
         start = tl.maximum(end - count + 1 - WINDOW, 0) // KEYS * KEYS
     share = tl.cdiv(tl.cdiv(end - start, KEYS), tl.num_programs(2)) * KEYS
     start += split * share
@@ -99,12 +99,12 @@ def attend_tiles(
         in_key = written[:, None] & (key_at < KEY_SIZE)
         key = tl.load(keys + rows * KEY_SIZE + key_at, mask=in_key, other=0.0)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee")
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
         visible = seen[None, :] <= position[:, None]
-        if WINDOW:
+        if WINDOW > 0:
             visible = visible & (seen[None, :] > position[:, None] - WINDOW)
         scores = tl.where(visible, scores, float("-inf"))
 
@@ -128,11 +128,11 @@ def attend_tiles(
 
 @triton.jit(do_not_specialize=["splits"])
 def join_splits(
-    out: Any,
-    parts: Any,
-    log_sums: Any,
-    tiles: Any,
-    splits: Any,
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    tiles: tl.tensor,
+    splits: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     MOST_SPLITS: tl.constexpr,

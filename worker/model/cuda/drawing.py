@@ -1,7 +1,5 @@
 """The draws of `worker.engine.drawing` in one kernel, with no tensor of noise and no waiting."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -23,12 +21,12 @@ def draw(
 # One compiled form serves every call, so that the check at load covers them all.
 @triton.jit(do_not_specialize=["vocabulary"], do_not_specialize_on_alignment=["logits"])
 def _draw(
-    tokens: Any,
-    logits: Any,
-    keys: Any,
-    probabilities: Any,
-    top_p: Any,
-    vocabulary: Any,
+    tokens: tl.tensor,
+    logits: tl.tensor,
+    keys: tl.tensor,
+    probabilities: tl.tensor,
+    top_p: tl.tensor,
+    vocabulary: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -49,7 +47,9 @@ def _draw(
 
 
 @triton.jit
-def _winner(logits: Any, keys: Any, floor: Any, vocabulary: Any, CHUNK: tl.constexpr) -> Any:
+def _winner(
+    logits: tl.tensor, keys: tl.tensor, floor: tl.tensor, vocabulary: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tensor:
     """Among the tokens above `floor`. With none, as in a row of NaN, it is token 0."""
     first_key, second_key = tl.load(keys).to(tl.uint32), tl.load(keys + 1).to(tl.uint32)
     best = tl.full([CHUNK], float("-inf"), tl.float32)
@@ -69,8 +69,12 @@ def _winner(logits: Any, keys: Any, floor: Any, vocabulary: Any, CHUNK: tl.const
 
 @triton.jit
 def _mass_above(
-    logits: Any, probabilities: Any, floor: Any, vocabulary: Any, CHUNK: tl.constexpr
-) -> Any:
+    logits: tl.tensor,
+    probabilities: tl.tensor,
+    floor: tl.tensor,
+    vocabulary: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
     mass = tl.zeros([CHUNK], tl.float32)
     for start in range(0, vocabulary, CHUNK):
         token = start + tl.arange(0, CHUNK)
@@ -80,7 +84,7 @@ def _mass_above(
 
 
 @triton.jit
-def _mix(bits: Any) -> Any:
+def _mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> 16)) * tl.full([], 0x85EBCA6B, tl.uint32)
     bits = (bits ^ (bits >> 13)) * tl.full([], 0xC2B2AE35, tl.uint32)
     return bits ^ (bits >> 16)

@@ -4,6 +4,7 @@ A graph has fixed shapes and addresses. So a step is padded to the next of a few
 all that varies is copied into one buffer, from which the graph's kernels read it.
 """
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -108,7 +109,8 @@ def _capture(
         for size, run in passes.items():
             graph = torch.cuda.CUDAGraph()
             # Not `torch.cuda.graph`, which may collect garbage for each one.
-            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            with torch.inference_mode(False):  # It makes tensors that all graphs share.
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 run()
             finally:
@@ -125,7 +127,8 @@ def _rehearse(run: Callable[[], None]) -> None:
     """
     run()
     usual = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         run()
     finally:

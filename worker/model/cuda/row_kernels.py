@@ -1,17 +1,15 @@
 """What a decoder layer does to each token between its matrix products, in float32."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 
 @triton.jit
 def normalise(
-    out: Any,
-    states: Any,
-    residual: Any,
-    weight: Any,
+    out: tl.tensor,
+    states: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
     EPSILON: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
@@ -30,11 +28,11 @@ def normalise(
 
 @triton.jit
 def rotate(
-    out: Any,  # [tokens, heads, size]
-    states: Any,  # [tokens, STRIDE], which begins with those heads
-    cos: Any,  # [tokens, size]
-    sin: Any,
-    norms: Any,  # None, or [heads, size]
+    out: tl.tensor,  # [tokens, heads, size]
+    states: tl.tensor,  # [tokens, STRIDE], which begins with those heads
+    cos: tl.tensor,  # [tokens, size]
+    sin: tl.tensor,
+    norms: tl.tensor,  # None, or [heads, size]
     EPSILON: tl.constexpr,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -63,7 +61,7 @@ def rotate(
 
 
 @triton.jit
-def gate(out: Any, both: Any, SIZE: tl.constexpr, CHUNK: tl.constexpr) -> None:
+def gate(out: tl.tensor, both: tl.tensor, SIZE: tl.constexpr, CHUNK: tl.constexpr) -> None:
     """SiLU of the first half of each row of `both`, times the second. Grid: (tokens, chunks)"""
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)

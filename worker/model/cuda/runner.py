@@ -1,7 +1,6 @@
 """A runner with as much of the CUDA back end as passes its checks on this device."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -91,15 +90,9 @@ class CudaRunner(Runner):
         assert isinstance(self._attention, TritonAttention)
         self._use_adapter(0)
         rows = torch.arange(self._graph_rows, device=self._device)
-        forward = partial(_all_logits, self._paged_forward, rows)
+
+        def forward(tokens: Tensor, positions: Tensor) -> Tensor:
+            return self._paged_forward(tokens, positions, rows[: len(tokens)])
+
         self.graphs = DecodeGraphs(forward, self._attention, self._device, self._graph_rows)
         self._check()
-
-
-def _all_logits(
-    forward: Callable[[Tensor, Tensor, Tensor], Tensor],
-    rows: Tensor,
-    tokens: Tensor,
-    positions: Tensor,
-) -> Tensor:
-    return forward(tokens, positions, rows[: len(tokens)])

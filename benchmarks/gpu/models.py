@@ -1,0 +1,52 @@
+"""Models with random weights, which need no download."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from worker.model.loading import LoadedModel
+from worker.model.preparation import prepare_runner
+from worker.model.runner import Runner
+from worker.options import WorkerOptions
+
+LLAMA_3_8B = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500_000.0},
+}
+TINY = {
+    "vocab_size": 200,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 512,
+    # Far larger than usual, so that the output depends on all of the context.
+    "initializer_range": 0.2,
+}
+
+
+def random_model(
+    family: str, settings: dict[str, Any], device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    no_special_tokens = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
+    config = AutoConfig.for_model(family, **deepcopy(settings), **no_special_tokens)
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    return model.eval().requires_grad_(False)
+
+
+def runner_for(model: PreTrainedModel, pool_bytes: int) -> Runner:
+    """Prepared as a worker would prepare it, from a copy."""
+    loaded = LoadedModel(deepcopy(model), None, ("random",), model.num_parameters())
+    return prepare_runner(loaded, WorkerOptions(model="random", kv_cache_bytes=pool_bytes))
