@@ -6,8 +6,8 @@ question that one of their sentences answers. docs/performance.md has the method
 
 import argparse
 import json
-import random
 import os
+import random
 import subprocess
 import sys
 import tempfile

@@ -82,7 +82,8 @@ def schema(rng: random.Random) -> list[Body]:
     events = _object(events={"type": "array", "items": event, "minItems": 8, "maxItems": 8})
     form = {"type": "json_schema", "json_schema": {"name": "events", "schema": events}}
     prompts = (f"{text(rng, 100)}\nThe events, as JSON:" for _ in range(64))
-    return [body(prompt, 64, response_format=form) for prompt in prompts]
+    # llama-server refuses `ignore_eos` beside a grammar, which keeps EOS away in any case.
+    return [body(prompt, 64, response_format=form, ignore_eos=False) for prompt in prompts]
 
 
 def _object(**properties: Any) -> dict[str, Any]:
@@ -119,7 +120,7 @@ def warm_up(like: Body, lines: int) -> list[Body]:
 
 
 def output_tokens(bodies: list[Body]) -> int:
-    """Exact, since every request ignores EOS."""
+    """Exact, since no request can end at EOS."""
     return sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
 
 
