@@ -87,9 +87,8 @@ def serve_on_the_cuda_path(folder, monkeypatch):
 @pytest.mark.parametrize("installed", [True, False])
 def test_kernels_that_cannot_run_give_way_to_torch(tiny_llama, monkeypatch, caplog, installed):
     if not installed:
-        monkeypatch.setitem(sys.modules, "triton", None)
         for name in ("attention.cuda", "cuda.layer", "cuda.drawing"):
-            monkeypatch.delitem(sys.modules, f"worker.model.{name}", raising=False)
+            monkeypatch.setitem(sys.modules, f"worker.model.{name}", None)
         monkeypatch.delattr("worker.model.cuda.drawing", raising=False)
     runner = serve_on_the_cuda_path(tiny_llama, monkeypatch)
     assert (runner.attention_kind, runner.fused_layers) == (ReferenceAttention, 0)

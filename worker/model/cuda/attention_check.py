@@ -34,10 +34,13 @@ def check_attention(
         noise = [torch.randn(len(step.tokens), *size, generator=generator) for size in sizes]
         # Scores of ordinary size, whatever the scale.
         noise[0] /= scoring.scale * shape.key_size**0.5
-        states = [each.to(device, dtype) for each in noise]
+        query, key, value = (each.to(device, dtype) for each in noise)
         for each in (ours, reference):
             each.begin(step)
-        got, want = (e.attend(0, *states, scoring).float().flatten(1) for e in (ours, reference))
+        got, want = (
+            each.attend(0, query, key, value, scoring).float().flatten(1)
+            for each in (ours, reference)
+        )
         error = float(((got - want).norm(dim=1) / want.norm(dim=1)).max())
         if not error <= _TOLERANCE[dtype]:
             raise ArithmeticError(f"the kernels' attention is off by {error:.1%}")

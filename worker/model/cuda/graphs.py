@@ -6,7 +6,7 @@ all that varies is copied into one buffer, from which the graph's kernels read i
 
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -97,7 +97,7 @@ def _padding(rows: int) -> list[Indices]:
 
 
 def _capture(
-    passes: dict[int, Callable[[], None]], device: torch.device
+    passes: Mapping[int, Callable[[], None]], device: torch.device
 ) -> dict[int, Callable[[], None]]:
     pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device), {}
     torch.cuda.synchronize(device)
