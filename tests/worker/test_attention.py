@@ -34,7 +34,7 @@ def steps(prompts, step_tokens):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("heads", "shape"),
-    [(9, LayerShape(3, 64, 64)), (4, LayerShape(4, 10, 10)), (28, LayerShape(1, 48, 80))],
+    [(9, LayerShape(3, 64, 64)), (4, LayerShape(4, 11, 10)), (28, LayerShape(1, 48, 80))],
 )
 @pytest.mark.parametrize("scoring", [Scoring(0.2), Scoring(0.3, window=37), Scoring(1, 5, 3.0)])
 def test_the_cpu_kernels_match_the_reference(dtype, heads, shape, scoring):

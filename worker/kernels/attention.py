@@ -1,7 +1,9 @@
 """Causal attention that reads the KV pool in place, for prefill and decode alike.
 
-keys:   [blocks, kv_heads, key_size, BLOCK_SIZE], so that a block's scores are whole panels
-values: [blocks, kv_heads, BLOCK_SIZE, value_size rounded up to whole panels]
+keys:   [blocks, kv_heads, key_size * BLOCK_SIZE], with key_size rounded up to even
+values: [blocks, kv_heads, BLOCK_SIZE * value_size], with value_size rounded up to whole panels
+
+Each head of a block is a right-hand matrix of `multiply_pairs`.
 
 A task is a run of the step's tokens. Those among them that see the same block, be they of one
 prompt or of sequences with a common prefix, go over it together.
@@ -13,10 +15,11 @@ import numba
 import numpy as np
 
 from worker.kernels.simd import REORDER, Array, exp, load, maximum, store
-from worker.kernels.tiles import PANEL, TILE_ROWS, multiply_panel
+from worker.kernels.tiles import PANEL, TILE_ROWS, multiply_pairs, packed_index
 
 BLOCK_SIZE = 32
 
+_BLOCKS_AHEAD = 2
 _ROWS_A_TASK = 48
 """The most query rows (tokens times the heads of a group) that go over the context together."""
 
@@ -36,50 +39,84 @@ def split_into_tasks(sequences: Array, block_tables: Array, group: int, fewest: 
     return bounds[: count + 2]
 
 
+@numba.njit(inline="always")
+def _key_index(keys: Array, offset: int, i: int) -> int:
+    return packed_index(keys, keys.shape[2] // BLOCK_SIZE, i, offset)
+
+
+@numba.njit(inline="always")
+def _value_index(values: Array, offset: int, i: int) -> int:
+    return packed_index(values, BLOCK_SIZE, offset, i)
+
+
 @numba.njit(cache=True, nogil=True, parallel=True)
 def write_pool(
     keys: Array, values: Array, key: Array, value: Array, slots: Array, copies: Array
 ) -> None:
     """key, value: [tokens, kv_heads, size]"""
     heads, key_size, value_size = key.shape[1], key.shape[2], value.shape[2]
+    # Slots are read in pairs. One that is unused may hold anything, and zero times NaN is not zero.
+    for token in range(len(slots)):
+        block, offset = divmod(slots[token], BLOCK_SIZE)
+        if offset % 2 == 0 and slots[min(token + 1, len(slots) - 1)] != slots[token] + 1:
+            for head in range(heads):
+                for i in range(value_size):
+                    values[block, head, _value_index(values, offset + 1, i)] = 0
     for token in numba.prange(len(slots)):
         block, offset = divmod(slots[token], BLOCK_SIZE)
         for head in range(heads):
             for i in range(key_size):
-                keys[block, head, i, offset] = key[token, head, i]
+                keys[block, head, _key_index(keys, offset, i)] = key[token, head, i]
+            if key_size % 2:
+                keys[block, head, _key_index(keys, offset, key_size)] = 0
             for i in range(value_size):
-                values[block, head, offset, i] = value[token, head, i]
+                values[block, head, _value_index(values, offset, i)] = value[token, head, i]
     for copy in range(len(copies)):
-        source, source_offset = divmod(copies[copy, 0], BLOCK_SIZE)
-        target, target_offset = divmod(copies[copy, 1], BLOCK_SIZE)
+        source, old = divmod(copies[copy, 0], BLOCK_SIZE)
+        target, new = divmod(copies[copy, 1], BLOCK_SIZE)
         for head in range(heads):
-            for i in range(key_size):
-                keys[target, head, i, target_offset] = keys[source, head, i, source_offset]
+            for i in range(keys.shape[2] // BLOCK_SIZE):
+                moved = keys[source, head, _key_index(keys, old, i)]
+                keys[target, head, _key_index(keys, new, i)] = moved
             for i in range(value_size):
-                values[target, head, target_offset, i] = values[source, head, source_offset, i]
+                moved = values[source, head, _value_index(values, old, i)]
+                values[target, head, _value_index(values, new, i)] = moved
 
 
 @numba.njit(cache=True, nogil=True, fastmath=REORDER, error_model="numpy", _nrt=False)
-def _exponentiate(scores: Array, start: int, first: int, end: int, softcap: float) -> float:
-    """Turn a row's scores from `first` to `end` into softmax's numerators, and give their sum.
+def _exponentiate(
+    weights: Array, scores: Array, first: int, end: int, scale: float, softcap: float
+) -> float:
+    """Turn `scores` from `first` to `end` into softmax's numerators, and give their sum.
 
     The rest of the blocks in which they lie becomes zero.
     """
+    factor = np.float32(scale)
     if softcap:
-        for i in range(start + first, start + end):
-            store(scores, i, softcap * math.tanh(load(scores, i) / softcap))
-    low, high = start + first // BLOCK_SIZE * BLOCK_SIZE, start - (-end // BLOCK_SIZE) * BLOCK_SIZE
-    first, end, lowest = start + first, start + end, np.float32(-3e38)
-    top = lowest
+        for i in range(first, end):
+            store(scores, i, softcap * math.tanh(load(scores, i) * factor / softcap))
+        factor = np.float32(1)
+    # The main loops go over whole blocks, which spares them a mask and a remainder.
+    low, high = first // BLOCK_SIZE * BLOCK_SIZE, -(-end // BLOCK_SIZE) * BLOCK_SIZE
+    top = lowest = np.float32(-1e30)
+    _fill(scores, low, first, lowest)
+    _fill(scores, end, high, lowest)
     for i in range(low, high):
-        top = maximum(top, load(scores, i) if first <= i < end else lowest)
+        top = maximum(top, load(scores, i))
     total = np.float32(0)
     for i in range(low, high):
-        weight = exp(load(scores, i) - top)
-        weight = weight if first <= i < end else np.float32(0)
-        store(scores, i, weight)
+        weight = exp((load(scores, i) - top) * factor)
+        store(weights, i, weight)
         total += weight
+    _fill(weights, low, first, np.float32(0))
+    _fill(weights, end, high, np.float32(0))
     return float(total)
+
+
+@numba.njit(inline="always")
+def _fill(array: Array, first: int, end: int, value: np.float32) -> None:
+    for i in range(first, end):
+        store(array, i, value)
 
 
 @numba.njit(cache=True, nogil=True, _nrt=False)
@@ -125,14 +162,16 @@ def _attend_share(
     positions, places = layout[1], layout[2].shape[1]
     scale, window, softcap = options
     heads, key_size, value_size = query.shape[1], query.shape[2], out.shape[2]
-    kv_heads, padded_size = keys.shape[1], values.shape[3]
-    key_block, value_block = key_size * BLOCK_SIZE, padded_size * BLOCK_SIZE
+    kv_heads, key_block, value_block = keys.shape[1], keys.shape[2], values.shape[2]
+    depth, padded_size = key_block // BLOCK_SIZE, value_block // BLOCK_SIZE
+    pair_size = np.int64(2 * PANEL)
     group = heads // kv_heads
     most_rows = max(_ROWS_A_TASK, group)
     # An odd number of blocks: a stride that is a power of two would thrash the cache.
     stride = (places | 1) * BLOCK_SIZE
-    queries = np.empty((most_rows, key_size), np.float32)
+    queries = np.zeros((most_rows, depth), keys.dtype)
     scores = np.empty((most_rows, stride), np.float32)
+    weights = np.empty((most_rows, stride), values.dtype)
     mixed = np.empty((most_rows, padded_size), np.float32)
     totals = np.empty(most_rows, np.float32)
     visits = np.empty((most_rows // group * places, 5), np.int64)
@@ -147,41 +186,45 @@ def _attend_share(
         for row in range(rows):
             at = ((first_token + row // group) * heads + kv_head * group + row % group) * key_size
             for i in range(key_size):
-                store(queries, row * key_size + i, load(query, at + i) * np.float32(scale))
+                store(queries, row * depth + i, load(query, at + i))
             for i in range(padded_size):
                 store(mixed, row * padded_size + i, 0)
 
         for visit in range(count):
             at = (visits[visit, 0] * kv_heads + kv_head) * key_block
-            coming = (visits[min(visit + 1, count - 1), 0] * kv_heads + kv_head) * key_block
+            # Memory is asked early for the keys of a later block, and then for the first values.
+            past_keys, later = divmod(visit + min(_BLOCKS_AHEAD, count), count)
+            wanted = values if past_keys else keys
+            coming = (visits[later, 0] * kv_heads + kv_head) * wanted.shape[2]
             start, end_row = visits[visit, 1] * BLOCK_SIZE, visits[visit, 3] * group
             for row in range(visits[visit, 2] * group, end_row, TILE_ROWS):
                 for column in range(0, visits[visit, 4], PANEL):
-                    multiply_panel(
+                    multiply_pairs(
                         (scores, row * stride + start + column, stride),
-                        (queries, row * key_size, key_size),
-                        (keys, at + column, np.int64(BLOCK_SIZE)),
-                        (min(TILE_ROWS, end_row - row), key_size),
-                        (keys, coming + column * key_size, np.int64(PANEL)),
+                        (queries, row * depth, depth),
+                        (keys, at + column * depth, pair_size),
+                        (min(TILE_ROWS, end_row - row), depth // 2),
+                        (wanted, coming + column * depth, np.int64(PANEL)),
                         False,
                     )
 
         for row in range(rows):
             end = positions[first_token + row // group] + 1
-            totals[row] = _exponentiate(scores, row * stride, max(0, end - window), end, softcap)
+            first, end = row * stride + max(0, end - window), row * stride + end
+            totals[row] = _exponentiate(weights, scores, first, end, scale, softcap)
 
         for visit in range(count):
             at = (visits[visit, 0] * kv_heads + kv_head) * value_block
-            coming = (visits[min(visit + 1, count - 1), 0] * kv_heads + kv_head) * value_block
+            later = min(visit + _BLOCKS_AHEAD, count - 1)
+            coming = (visits[later, 0] * kv_heads + kv_head) * value_block
             start, end_row = visits[visit, 1] * BLOCK_SIZE, visits[visit, 3] * group
             for row in range(visits[visit, 2] * group, end_row, TILE_ROWS):
                 for column in range(0, padded_size, PANEL):
-                    multiply_panel(
+                    multiply_pairs(
                         (mixed, row * padded_size + column, padded_size),
-                        (scores, row * stride + start, stride),
-                        (values, at + column, padded_size),
-                        # Slots past the end may hold anything, and zero times NaN is not zero.
-                        (min(TILE_ROWS, end_row - row), visits[visit, 4]),
+                        (weights, row * stride + start, stride),
+                        (values, at + column * BLOCK_SIZE, pair_size),
+                        (min(TILE_ROWS, end_row - row), (visits[visit, 4] + 1) // 2),
                         (values, coming + column * BLOCK_SIZE, np.int64(PANEL)),
                         True,
                     )

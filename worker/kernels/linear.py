@@ -56,7 +56,7 @@ def _multiply_share(
     for block in range(blocks):
         first_tile, end_tile = tiles * block // blocks, tiles * (block + 1) // blocks
         # The tiles of one panel fetch the next panel between them, a little at every turn.
-        pace = -(-pair_size // (end_tile - first_tile))
+        pace = -(-PANEL // (end_tile - first_tile))
         for panel in range(panels[0], panels[1]):
             first_column, packed = panel * PANEL, (weights, panel * panel_size, pair_size)
             if widens:
@@ -65,12 +65,12 @@ def _multiply_share(
                 # Rows are shared out evenly: a tile of one or two would wait for its own sums.
                 first_row = rows * number // tiles
                 count = rows * (number + 1) // tiles - first_row
-                ahead = (panel + 1) * panel_size + (number - first_tile) * pace * pairs
+                ahead = (panel + 1) * panel_size + (number - first_tile) * pace * depth
                 left, soon = (states, first_row * depth, depth), (weights, ahead, pace)
                 if widens:
-                    multiply_pairs(sums, left, wide, (count, pairs), soon)
+                    multiply_pairs(sums, left, wide, (count, pairs), soon, False)
                 else:
-                    multiply_pairs(sums, left, packed, (count, pairs), soon)
+                    multiply_pairs(sums, left, packed, (count, pairs), soon, False)
                 for row in range(count):
                     at, start = row * PANEL, (first_row + row) * width
                     for i in range(PANEL):

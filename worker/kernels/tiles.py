@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from worker.kernels.simd import Lowered, address, widen
+from worker.kernels.simd import Array, Lowered, address, widen
 
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
@@ -35,26 +35,34 @@ _Turn = Callable[[Any, list[Any]], list[Any]]
 
 
 @intrinsic
-def multiply_panel(
+def multiply_pairs(
     typing: Any, out: Any, left: Any, right: Any, shape: Any, soon: Any, add: Any
 ) -> Lowered:
     """`out[rows, PANEL] = left[rows, depth] @ right[depth, PANEL]`, or `+=` if `add`.
 
-    Each matrix is (array, index of its first element, row stride), and `shape` is (rows, depth)
-    with 1 <= rows <= TILE_ROWS. `out` is float32. Turn `i` of the loop also starts to fetch row `i`
-    of the matrix `soon` from memory.
+    Each matrix is (array, index of its first element, row stride), and `shape` is (rows, depth / 2)
+    with 1 <= rows <= TILE_ROWS. `out` is float32. A row of `right` holds two terms of each sum, as
+    `packed_index` places them. Turn `i` of the loop also starts to fetch the heads of rows `2i`
+    and `2i + 1` of the matrix `soon` from memory.
     """
 
-    def emit(builder: Any, matrices: list[_Matrix], rows: Any, depth: Any, adds: Any) -> None:
+    def emit(builder: Any, matrices: list[_Matrix], rows: Any, pairs: Any, adds: Any) -> None:
         outs, lefts = matrices[0], _row_addresses(builder, matrices[1])
         rights, coming = matrices[2:]
+        native = MULTIPLIES_BFLOAT16 and left[0].dtype == right[0].dtype == types.uint16
 
         def turn(index: Any, sums: list[Any]) -> list[Any]:
-            _prefetch(builder, coming(index))
-            factors = widen(builder, _load_vector(builder, rights(index), PANEL))
-            return _add_products(builder, sums, lefts, index, factors)
+            first = builder.shl(index, _INT64(1))
+            for term in range(2):
+                _prefetch(builder, coming(builder.add(first, _INT64(term))))
+            if native:
+                return _add_dot_products(builder, sums, lefts, first, rights(index))
+            for term in range(2):
+                at = builder.add(first, _INT64(term))
+                sums = _add_products(builder, sums, lefts, at, _terms(builder, rights(index), term))
+            return sums
 
-        _emit_tiles(builder, outs, rows, depth, adds, turn)
+        _emit_tiles(builder, outs, rows, pairs, adds, turn)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
         matrices = zip((out, left, right, soon), (*args[:3], args[4]), strict=True)
@@ -63,36 +71,17 @@ def multiply_panel(
     return types.void(out, left, right, _SHAPE, soon, types.boolean), lower
 
 
-@intrinsic
-def multiply_pairs(typing: Any, out: Any, left: Any, right: Any, shape: Any, soon: Any) -> Lowered:
-    """`multiply_panel` for packed weights, where a row of `right` holds two terms of each sum.
+@numba.njit(inline="always")
+def packed_index(matrix: Array, depth: int, term: int, column: int) -> int:
+    """Where element [term, column] lies in a right-hand matrix of an even `depth`, panel by panel.
 
-    So `shape` is (rows, depth / 2). In bfloat16 the two terms of a column are neighbours, as the
-    processor's dot product wants them. In float32 and int8 all the first terms come first.
+    In bfloat16 the two terms of a column are neighbours, as the processor's dot product wants them.
+    In float32 and int8 all the first terms come first.
     """
-
-    def emit(builder: Any, matrices: list[_Matrix], rows: Any, pairs: Any) -> None:
-        outs, lefts = matrices[0], _row_addresses(builder, matrices[1])
-        rights, coming = matrices[2:]
-        native = MULTIPLIES_BFLOAT16 and left[0].dtype == right[0].dtype == types.uint16
-
-        def turn(index: Any, sums: list[Any]) -> list[Any]:
-            _prefetch(builder, coming(index))
-            first = builder.shl(index, _INT64(1))
-            if native:
-                return _add_dot_products(builder, sums, lefts, first, rights(index))
-            for term in range(2):
-                at = builder.add(first, _INT64(term))
-                sums = _add_products(builder, sums, lefts, at, _terms(builder, rights(index), term))
-            return sums
-
-        _emit_tiles(builder, outs, rows, pairs, cgutils.false_bit, turn)
-
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        matrices = zip((out, left, right, soon), (*args[:3], args[4]), strict=True)
-        _call(context, builder, emit, matrices, cgutils.unpack_tuple(builder, args[3]))
-
-    return types.void(out, left, right, _SHAPE, soon), lower
+    start = (column // PANEL * depth + term // 2 * 2) * PANEL
+    if matrix.itemsize == 2:
+        return start + column % PANEL * 2 + term % 2
+    return start + term % 2 * PANEL + column % PANEL
 
 
 @intrinsic

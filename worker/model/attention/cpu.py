@@ -19,16 +19,13 @@ class CpuAttention(PagedAttention):
     def __init__(
         self, shapes: list[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        def pool(*shape: int) -> Array:
+        def pool(heads: int, size: int, multiple: int) -> Array:
             # Left untouched, so that a block takes memory only once it is used.
-            return empty((blocks, *shape), dtype)
+            return empty((blocks, heads, -(-size // multiple) * multiple * BLOCK_SIZE), dtype)
 
         self._dtype = dtype
-        self._keys = [pool(shape.kv_heads, shape.key_size, BLOCK_SIZE) for shape in shapes]
-        self._values = [
-            pool(shape.kv_heads, BLOCK_SIZE, -(-shape.value_size // PANEL) * PANEL)
-            for shape in shapes
-        ]
+        self._keys = [pool(shape.kv_heads, shape.key_size, 2) for shape in shapes]
+        self._values = [pool(shape.kv_heads, shape.value_size, PANEL) for shape in shapes]
 
     def begin(self, step: Step) -> None:
         self._step = step

@@ -30,6 +30,11 @@ class FusedLayer(nn.Module):
         self._gate_up = packer.pack(*joined(parts.gate_up, lambda both: interleave_gate(*both)))
         self._down = packer.pack(parts.down.weight, parts.down.bias)
         self._inner_size = parts.down.in_features
+        self._owns_input = self._hands_on = False
+
+    def hand_on_to(self, following: "FusedLayer") -> None:
+        """Let the next layer take over the float32 residual stream, with no rounding or copy."""
+        self._hands_on = following._owns_input = True
 
     def forward(
         self,
@@ -40,14 +45,16 @@ class FusedLayer(nn.Module):
         logit_rows: Indices | None = None,
         **__: Any,
     ) -> Tensor:
-        stream = as_array(hidden_states, torch.float32)[0].copy()
+        stream = as_array(hidden_states, torch.float32)[0]
+        stream = stream if self._owns_input else stream.copy()
         attended = self._attend(stream, position_embeddings, paged_attend)
         if self._is_last and logit_rows is not None and len(logit_rows) < len(stream):
             # The other tokens have left their keys and values, and nothing more reads them.
             stream[logit_rows] = self._finish(stream[logit_rows], attended[logit_rows])
         else:
             self._finish(stream, attended)
-        return as_tensor(stream[None]).to(self._dtype)
+        out = as_tensor(stream[None])
+        return out if self._hands_on else out.to(self._dtype)
 
     def _attend(self, stream: Array, waves: tuple[Tensor, Tensor], attend: Attend) -> Array:
         tokens = len(stream)

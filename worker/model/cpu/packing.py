@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +62,9 @@ def pack_model(model: PreTrainedModel, int8: bool) -> int:
         packer = Packer(dtype, int8)
         fuse = partial(FusedLayer, packer=packer)
         fused = fuse_layers(model, fuse, _INT8_TOLERANCE if int8 else None)
+        for layer, following in pairwise(model.get_decoder().layers if fused else ()):
+            if isinstance(layer, FusedLayer) and isinstance(following, FusedLayer):
+                layer.hand_on_to(following)
         _replace_linears(model, partial(PackedLinear, packer=packer))
     _tune_allocator()
     return fused
