@@ -60,16 +60,16 @@ def churn(engine, seed):
     for turn in range(60):
         if turn % 4 == 0:
             sampling = Sampling(
-                max_tokens=rng.choice([0, 1, 2, 40]),
-                stop_tokens=frozenset(rng.sample(range(300), 12)),
+                max_tokens=rng.choice([0, 1, 2, 40, 40, 40]),
+                stop_tokens=frozenset(rng.sample(range(300), 6)),
                 temperature=rng.choice([0, 1]),
                 presence_penalty=rng.choice([0, 2]),
                 top_logprobs=(top := rng.choice([None, 2])),
                 score_prompt=bool(top) and rng.random() < 0.5,
             )
             prompt = [*range(1, rng.choice([2, 29, 32, 60])), rng.randrange(3)]
-            urgent = rng.random() < 0.3
-            choices = [Sequence(prompt, sampling, i, urgent) for i in range(rng.choice([1, 3]))]
+            urgent, adapter, n = rng.random() < 0.3, rng.choice([0, 0, 1]), rng.choice([1, 3])
+            choices = [Sequence(prompt, sampling, i, urgent, adapter) for i in range(n)]
             engine.add(choices)
             (dropped if rng.random() < 0.25 else kept).extend(choices)
         if turn % 7 == 0:
@@ -89,7 +89,7 @@ def churn(engine, seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_results_are_the_same_through_evictions_and_cancellations(runner, monkeypatch, seed):
     expected = churn(PagedEngine(runner, ROOMY), seed)
-    monkeypatch.setattr(runner, "blocks", 6)
+    monkeypatch.setattr(runner, "blocks", 5)
     cramped = OverlappedEngine(runner, Limits(step_tokens=24, sequences=6))
     assert_alike(churn(cramped, seed), expected)
     assert cramped.scheduler.evictions
