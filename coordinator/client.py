@@ -28,7 +28,7 @@ from coordinator.protocol.errors import (
 )
 from coordinator.protocol.records import Batch, File, Job, Model, Page, Worker
 from coordinator.protocol.requests import COMPLETIONS_URL
-from coordinator.protocol.stages import Meeting, StageOffer
+from coordinator.protocol.stages import SECRET_HEADER, LinkEnd, Meeting, StageOffer
 from coordinator.protocol.work import MAX_POLL_SECONDS, Instruction, Poll, Receipt, Report
 
 __all__ = ["DEFAULT_URL", "Client", "WorkerClient"]
@@ -39,6 +39,8 @@ _LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 _TIMEOUT = httpx.Timeout(MAX_POLL_SECONDS + 30, connect=10)
 _COPY_TIMEOUT = httpx.Timeout(900, connect=10)
 _JSON = {"content-type": "application/json"}
+_BYTES = "application/octet-stream"
+_PIECE_SECONDS = 10.0
 _PAGE_SIZE = 100
 _REPEAT_PAUSES = (0.25, 1.0, 2.0, 4.0)
 
@@ -281,6 +283,22 @@ class WorkerClient(_Connection):
 
     def meet(self, offer: StageOffer) -> Meeting:
         return self._post(Meeting, f"{self._worker}/meet", offer.model_dump_json())
+
+    def send_piece(self, end: LinkEnd, start: int, piece: bytes) -> None:
+        self._on_link("send", end, {"start": start}, piece)
+
+    def receive_pieces(self, end: LinkEnd, start: int, wait: float) -> bytes:
+        return self._on_link("receive", end, {"start": start, "wait": wait})
+
+    def _on_link(self, verb: str, end: LinkEnd, query: dict[str, Any], body: bytes = b"") -> bytes:
+        path, headers = f"{self._worker}/{verb}", {SECRET_HEADER: end.secret}
+        options = {"params": query | {"side": end.side}, "headers": headers, "content": body}
+        # A reply that is lost on the way must not keep the link silent for long.
+        timeout = query.get("wait", 0) + _PIECE_SECONDS
+        with self._open("POST", path, timeout=timeout, **options) as response:
+            if response.headers.get("content-type") != _BYTES:
+                raise self._stranger(response)
+            return response.read()
 
 
 def _parse_url(url: str) -> httpx.URL:

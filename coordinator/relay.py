@@ -155,5 +155,6 @@ def decode(message: bytes) -> tuple[str, News]:
         ],
         new_jobs=Counter(fields["new_jobs"]),
         workers=set(fields["workers"]),
+        links=set(fields.get("links", ())),
         chores=fields["chores"],
     )

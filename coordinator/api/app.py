@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
-from coordinator.api import batches, files, jobs, metrics, pages, simple, workers
+from coordinator.api import batches, files, jobs, links, metrics, pages, simple, workers
 from coordinator.api.access import Gate
 from coordinator.api.origins import OriginGuard
 from coordinator.api.replies import shape_replies
@@ -32,7 +32,7 @@ def create_app(
     app.add_middleware(Gate, Keys(store.database), OriginGuard(host, allow_no_keys))
     shape_replies(app)  # Added last, so it also wraps the gate's refusals.
     # Routes are tried in order, so the busiest come first.
-    for module in (workers, jobs, batches, files, simple, metrics):
+    for module in (workers, links, jobs, batches, files, simple, metrics):
         app.include_router(module.router)
 
     @app.api_route("/health", methods=["GET", "HEAD"])

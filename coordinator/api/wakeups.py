@@ -64,6 +64,7 @@ class Wakeups:
         self._by_job = _Lines[str, Waiter]()
         self._followers = _Lines[str, Follower]()
         self._by_worker = _Lines[str, Waiter]()
+        self._by_link = _Lines[str, Waiter]()
         self._idle = _Lines[tuple[str, frozenset[str]], Waiter]()
 
     def deliver(self, news: News) -> None:
@@ -89,6 +90,12 @@ class Wakeups:
         """A waiter that is woken when the job has chunks, ends or goes back to its queue."""
         with self._attend(Follower(receive)) as follower, self._followers.join(job_id, follower):
             yield follower
+
+    @contextmanager
+    def for_link(self, name: str, receive: Receive) -> Iterator[Waiter]:
+        """A waiter that is woken by news of a forwarded link. It watches the database itself."""
+        with self._attend(Waiter(receive)) as waiter, self._by_link.join(name, waiter):
+            yield waiter
 
     @contextmanager
     def for_poll(self, worker_id: str, poll: Poll, receive: Receive) -> Iterator[Waiter]:
@@ -156,6 +163,7 @@ class Wakeups:
             (self._by_job, news.ended_jobs),
             (self._followers, news.ended_jobs | news.returned_jobs),
             (self._by_worker, news.workers),
+            (self._by_link, news.links),
         ):
             for key in keys:
                 for waiter in lines[key]:
@@ -172,7 +180,7 @@ class Wakeups:
                 waiter.wake()
 
     def _dismiss_all(self) -> None:
-        for lines in (self._by_job, self._followers, self._by_worker):
+        for lines in (self._by_job, self._followers, self._by_worker, self._by_link):
             for line in lines.by_key.values():
                 for waiter in line:
                     waiter.dismiss()

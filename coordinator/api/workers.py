@@ -38,6 +38,7 @@ async def report_work(worker_id: str, request: Request, services: Injected) -> R
 @router.post("/workers/{worker_id}/meet")
 async def meet_stages(worker_id: str, request: Request, services: Injected) -> Meeting:
     offer = await read(request, StageOffer)
+    offer.seen_from = request.client.host if request.client else None
     return await services.for_worker(services.store.stages.meet, worker_id, offer)
 
 

@@ -24,6 +24,7 @@ def common_steps(store: Store) -> list[Step]:
         store.upkeep.discard_lines,
         store.upkeep.purge_files,
         store.stages.forget_departed,
+        store.stage_pieces.forget_dissolved,
     ]
 
 

@@ -1,6 +1,6 @@
 """Workers that are stages: waiting for the others, or in a pipeline with them."""
 
-from sqlalchemy import Column, Double, Index, LargeBinary, Table, Text
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, LargeBinary, Table, Text
 
 from coordinator.store.tables import Id, metadata
 
@@ -14,4 +14,13 @@ stages = Table(
     Column("pipeline_id", Id),
     Column("secret", Text),
     Index("stages_by_model", "model", "worker_id"),
+)
+
+stage_pieces = Table(
+    "stage_pieces",
+    metadata,
+    Column("pipeline_id", Id, primary_key=True),
+    Column("channel", Integer, primary_key=True),
+    Column("start", BigInteger, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
 )

@@ -27,21 +27,23 @@ class _Stage(NamedTuple):
 
 
 class Stages:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, lease_seconds: float) -> None:
         self._database = database
+        self._lease_seconds = lease_seconds
 
     def meet(self, worker_id: str, offer: StageOffer) -> Meeting:
         check_worker_id(worker_id)
         if offer.pipeline is not None:
             with self._database.read() as connection:
                 members = _members(_stages_of(connection, offer.model), offer.pipeline)
-            return Meeting(pipeline=_pipeline(members))
+            is_member = any(stage.worker_id == worker_id for stage in members)
+            return Meeting(pipeline=_pipeline(members, self._lease_seconds) if is_member else None)
 
         with self._database.write() as tx:
             known = _stages_of(tx.connection, offer.model, lock=True)
             own = next((stage for stage in known if stage.worker_id == worker_id), None)
             placed = own.pipeline_id if own and own.offer.round == offer.round else None
-            if placed and (pipeline := _pipeline(_members(known, placed))):
+            if placed and (pipeline := _pipeline(_members(known, placed), self._lease_seconds)):
                 return Meeting(pipeline=pipeline)
             known = _drop_finished(tx, known, worker_id)
             row = {"worker_id": worker_id, "model": offer.model, "offered_at": tx.now}
@@ -49,7 +51,7 @@ class Stages:
             waiting = [stage for stage in known if stage.pipeline_id is None and stage.is_live]
             if own is None:
                 _check_agreement(offer, waiting)
-            return _gather(tx, worker_id, offer, waiting)
+            return _gather(tx, worker_id, offer, waiting, self._lease_seconds)
 
     def forget_departed(self) -> bool:
         """A chore: delete what stages that have left would keep until their model's next offer."""
@@ -90,11 +92,15 @@ def _members(known: list[_Stage], pipeline_id: str) -> list[_Stage]:
     return sorted(members, key=lambda stage: stage.offer.number)
 
 
-def _pipeline(members: list[_Stage]) -> Pipeline | None:
+def _pipeline(members: list[_Stage], lease_seconds: float) -> Pipeline | None:
     if not members or not all(stage.is_live for stage in members):
         return None
-    offers = [stage.offer for stage in members]
-    return Pipeline(id=members[0].pipeline_id or "", secret=members[0].secret or "", stages=offers)
+    return Pipeline(
+        id=members[0].pipeline_id or "",
+        secret=members[0].secret or "",
+        stages=[stage.offer for stage in members],
+        lease_seconds=lease_seconds,
+    )
 
 
 def _drop_finished(tx: Transaction, known: list[_Stage], worker_id: str | None) -> list[_Stage]:
@@ -134,7 +140,9 @@ def _check_agreement(offer: StageOffer, waiting: list[_Stage]) -> None:
         )
 
 
-def _gather(tx: Transaction, worker_id: str, offer: StageOffer, waiting: list[_Stage]) -> Meeting:
+def _gather(
+    tx: Transaction, worker_id: str, offer: StageOffer, waiting: list[_Stage], lease_seconds: float
+) -> Meeting:
     chosen = {s.offer.number: (s.worker_id, s.offer) for s in waiting if _agree(offer, s.offer)}
     chosen[offer.number] = worker_id, offer
     numbers = range(1, offer.total + 1)
@@ -144,6 +152,7 @@ def _gather(tx: Transaction, worker_id: str, offer: StageOffer, waiting: list[_S
         id=new_id("pipeline_"),
         secret=secrets.token_hex(32),
         stages=[chosen[number][1] for number in numbers],
+        lease_seconds=lease_seconds,
     )
     tx.connection.execute(
         update(stages)

@@ -16,6 +16,7 @@ from coordinator.store.news import News
 from coordinator.store.probe import Probe
 from coordinator.store.pulse import Pulse
 from coordinator.store.simple import SimpleWorkers
+from coordinator.store.stage_pieces import StagePieces
 from coordinator.store.stages import Stages
 from coordinator.store.statistics import Statistics
 from coordinator.store.streams import Streams
@@ -38,7 +39,8 @@ class Store:
         self.batches = Batches(database)
         self.pulse = Pulse(database, lease_seconds)
         self.workers = Workers(database, self.pulse, lease_seconds, self.expected)
-        self.stages = Stages(database)
+        self.stages = Stages(database, lease_seconds)
+        self.stage_pieces = StagePieces(database)
         self.simple = SimpleWorkers(database)
         self.ingest = Ingest(database)
         self.upkeep = Upkeep(database, self.pulse, lease_seconds)

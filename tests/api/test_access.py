@@ -46,6 +46,8 @@ WORK = {
     ("POST", "/v1/workers/0/poll"),
     ("POST", "/v1/workers/0/report"),
     ("POST", "/v1/workers/0/meet"),
+    ("POST", "/v1/workers/0/send"),
+    ("POST", "/v1/workers/0/receive"),
     ("GET", "/eth/instructions/0/0"),
     ("POST", "/eth/update_status/0"),
 }
