@@ -20,3 +20,4 @@ class Capability(StrEnum):
     STRUCTURED = "structured"
     TOOLS = "tools"
     INFILL = "infill"
+    BEAM_SEARCH = "beam_search"

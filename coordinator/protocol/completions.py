@@ -80,6 +80,8 @@ class CompletionRequest(GenerationRequest):
     def _check_completion(self) -> Self:
         if self.candidates < self.n:
             raise invalid("best_of", "it is below 'n'")
+        if self.candidates > self.n and self.num_beams > 1:
+            raise invalid("best_of", "it cannot be combined with 'num_beams'")
         if self.candidates > self.n and self.stream:
             raise invalid("best_of", "the best choices are not known in time to be streamed")
         if len(self.prompts) * self.candidates > MAX_SEQUENCES:

@@ -11,6 +11,7 @@ from coordinator.protocol.fields import Part, TokenId, as_list, invalid
 from coordinator.protocol.structured import StructuredParameters
 
 MAX_CHOICES = 128
+MAX_BEAMS = 64
 MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
@@ -44,6 +45,8 @@ class GenerationRequest(StructuredParameters):
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field(
         default_factory=dict, fail_fast=True
     )
+    num_beams: int = Field(default=1, ge=1, le=MAX_BEAMS)
+    length_penalty: float = Field(default=1.0, ge=-10, le=10)
     min_tokens: int = Field(default=0, ge=0)
     ignore_eos: bool = False
     stop: Annotated[list[StopString], Field(max_length=MAX_STOPS), as_list] = Field(
@@ -69,6 +72,7 @@ class GenerationRequest(StructuredParameters):
         "include_stop_str_in_output": Capability.STOP,
         "skip_special_tokens": Capability.STOP,
         "stream": Capability.STREAM,
+        "num_beams": Capability.BEAM_SEARCH,
     }
     """What each parameter needs of a worker, when it is not at its default."""
 
@@ -99,4 +103,23 @@ class GenerationRequest(StructuredParameters):
             raise invalid("min_tokens", "it is above the most tokens allowed")
         if self.stream_options and not self.stream:
             raise invalid("stream_options", "it needs 'stream' to be true")
+        if self.num_beams > 1:
+            self._check_beam_search()
+        elif self.length_penalty != 1:
+            raise invalid("length_penalty", "it needs 'num_beams' above 1")
         return self
+
+    def _check_beam_search(self) -> None:
+        if self.n > self.num_beams:
+            raise invalid("n", "it is above 'num_beams'")
+        misfits = {
+            "temperature": self.temperature not in (0, 1),
+            "top_p": self.top_p < 1,
+            "top_k": self.top_k > 0,
+            "min_p": self.min_p > 0,
+            "stop": bool(self.stop),
+            **({self.structure.param: True} if self.structure else {}),
+        }
+        for name, is_given in misfits.items():
+            if is_given:
+                raise invalid(name, "it cannot be combined with 'num_beams'")

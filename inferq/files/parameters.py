@@ -33,7 +33,7 @@ _FOREIGN = {
     fold(name)
     for name in (
         *("max_new_tokens", "min_new_tokens", "max_output_tokens", "max_length", "do_sample"),
-        *("num_beams", "use_beam_search", "length_penalty", "num_return_sequences", "typical_p"),
+        *("use_beam_search", "early_stopping", "num_return_sequences", "typical_p"),
         *("no_repeat_ngram_size", "stop_sequences", "stop_strings", "bad_words", "extra_body"),
         *("sampling_params", "generation_config", "guided_grammar", "json_schema", "temp"),
         *("function_call", "reasoning_effort", "prompt_logprobs", "system_prompt"),

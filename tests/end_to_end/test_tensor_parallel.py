@@ -28,8 +28,10 @@ def test_a_killed_rank_fails_the_worker_and_returns_its_job(
         [other] = worker.children()
 
         body = {"model": model, "prompt": "The river", "temperature": 0}
-        job = client.wait(client.submit(body).id, PATIENCE_SECONDS)
-        assert job.result["choices"] == complete(make_backend(model), **body)["choices"]
+        alone = make_backend(model)
+        for each in (body, {**body, "num_beams": 3, "n": 2}):
+            job = client.wait(client.submit(each).id, PATIENCE_SECONDS)
+            assert job.result["choices"] == complete(alone, **each)["choices"]
 
         other.suspend()  # So the job is sure to be under way at the fault.
         job = client.submit(body)

@@ -55,3 +55,24 @@ def stock_greedy(model, prompt, count):
         pad_token_id=0,
     )
     return out[0, len(prompt) :].tolist()
+
+
+def stock_beams(model, prompt, sampling):
+    """All the texts of transformers' beam search, best first."""
+    tokens, stops = torch.tensor([prompt]), sorted(sampling.stop_tokens)
+    out = model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=sampling.max_tokens,
+        min_new_tokens=sampling.min_tokens,
+        num_beams=sampling.num_beams,
+        num_return_sequences=sampling.num_beams,
+        length_penalty=sampling.length_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        do_sample=False,
+        eos_token_id=stops or None,
+        pad_token_id=0,
+    )
+    texts = out[:, len(prompt) :].tolist()
+    ends = [next((i + 1 for i, token in enumerate(text) if token in stops), None) for text in texts]
+    return [text[:end] for text, end in zip(texts, ends, strict=True)]

@@ -40,6 +40,8 @@ class LocalBackend:
 
     def __init__(self, loaded: LoadedModel, engine: Engine, options: WorkerOptions) -> None:
         self._engine = engine
+        if not engine.searches_beams:
+            self.capabilities -= {Capability.BEAM_SEARCH}
         context_length = _context_length(loaded, engine, options)
         vocabulary = Vocabulary(
             loaded.tokenizer, loaded.eos_tokens, loaded.vocabulary_size, context_length

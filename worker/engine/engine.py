@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from worker.engine.beams import BeamSearches
 from worker.engine.block_pool import BlockPool
 from worker.engine.plan import Plan
 from worker.engine.sampler import Draw, extend
@@ -24,6 +25,8 @@ _STEPS_BEFORE_GROWING = 200
 
 
 class PagedEngine:
+    searches_beams = True
+
     def __init__(
         self, runner: StepRunner, limits: Limits, feed: Callable[[Step], None] | None = None
     ) -> None:
@@ -36,6 +39,7 @@ class PagedEngine:
         self._full_limits = limits
         self._good_steps = 0
         self.scheduler = Scheduler(BlockPool(runner.blocks), limits)
+        self._searches = BeamSearches(self.scheduler)
 
     @property
     def idle(self) -> bool:
@@ -47,7 +51,7 @@ class PagedEngine:
 
     @property
     def room(self) -> int:
-        backlog = sum(1 + len(sequence.followers) for sequence in self.scheduler.waiting)
+        backlog = sum(sequence.party for sequence in self.scheduler.waiting)
         return max(0, self.scheduler.limits.sequences - backlog)
 
     def details(self) -> dict[str, Any]:
@@ -61,10 +65,15 @@ class PagedEngine:
     def add(self, choices: list[Sequence]) -> None:
         """Take sequences that have one prompt, which is computed once for all of them."""
         leader, *followers = choices
+        if leader.sampling.num_beams > 1 and not leader.finish_reason:
+            self._searches.start(choices)
+            return
         leader.followers = followers
         self.scheduler.add(leader)
 
     def remove(self, sequence: Sequence) -> None:
+        if sequence in self._searches:
+            self._searches.end(sequence)
         self.scheduler.remove(sequence)
 
     @torch.inference_mode()
@@ -115,13 +124,14 @@ class PagedEngine:
 
     def _run(self, plan: Plan, step: Step) -> list[Sequence]:
         logits = self._runner.run(step)
+        offers = self._searches.rank(plan.sampled, logits)
         advanced, draw = self._sample(plan, logits)
         if draw:
             draw.deliver()
         ahead = iter(logits[plan.logit_rows :] if plan.guesses else ())
         for sequence, tokens in plan.guesses.items():
             self._guessed[sequence] = deque(zip(tokens, ahead, strict=False))
-        return advanced
+        return advanced + self._searches.advance(offers)
 
     def _sample(self, plan: Plan, logits: Tensor) -> tuple[list[Sequence], Draw | None]:
         """The sequences that the step advances, and the tokens of those that have not ended."""
@@ -129,7 +139,8 @@ class PagedEngine:
             fill_scores(logits[len(plan.sampled) : plan.logit_rows], plan.scores)
         advanced, rows = [], {}
         for row, leader in enumerate(plan.sampled):
-            if not leader.in_flight:  # It was removed while the step was on its way.
+            # One that is not in flight was removed while the step was on its way.
+            if not leader.in_flight or leader in self._searches:
                 continue
             for sequence in [leader, *self.scheduler.fork(leader)]:
                 advanced.append(sequence)
@@ -147,6 +158,8 @@ class PagedEngine:
         [sequence] = plan.sequences
         if not sequence.queued:  # It ended while the step was on its way.
             return []
+        if sequence in self._searches:
+            sequence = self._searches.end(sequence)[0]
         sequence.give_up("The device has too little memory for this request.")
         self._resize(self._full_limits.step_tokens)
         return [sequence]

@@ -33,6 +33,7 @@ class GenerateEngine:
     """
 
     longest_sequence = None
+    searches_beams = False
 
     def __init__(
         self, model: PreTrainedModel, use_adapter: Callable[[int], None], reason: str

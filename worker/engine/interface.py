@@ -6,6 +6,8 @@ from worker.engine.sequence import Sequence
 
 
 class Engine(Protocol):
+    searches_beams: bool
+
     @property
     def longest_sequence(self) -> int | None:
         """In tokens, if the engine has a limit of its own."""

@@ -46,8 +46,10 @@ class OverlappedEngine(PagedEngine):
                 logits = self._runner.logits(plan.close(), draw.tokens if draw else None)
             finally:
                 receive()
+            # This waits for the device: a beam's next token depends on the other beams' logits.
+            offers = self._searches.rank(plan.sampled, logits)
             self._started, self._draw = self._sample(plan, logits)
-            return []
+            return self._searches.advance(offers)
 
         if plan := self.scheduler.schedule():
             return list(advanced | dict.fromkeys(self._within_memory(plan, start)))

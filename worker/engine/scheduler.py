@@ -78,9 +78,23 @@ class Scheduler:
             self.running[place:place] = followers
         return followers
 
+    def branch(self, parent: Sequence, child: Sequence) -> None:
+        """Start a sequence that has the tokens of a parked beam, and one more."""
+        child.blocks, child.computed = list(parent.blocks), parent.computed
+        if not child.blocks:
+            self._requeue(child)
+            return
+        self.pool.hold(child.blocks)
+        self.running.insert(self.running.index(parent), child)
+
     def schedule(self) -> Plan:
         """The plan is empty only if there is nothing to do but wait for steps in flight."""
         self._make_way_for_urgent()
+        # With nothing else running, parked beams hold the room that the beams they await need.
+        while self.waiting and self.running and all(each.parked for each in self.running):
+            if self._fits(self.waiting[0]):
+                break
+            self._evict_last()
         # A step has one adapter, and the adapters take turns.
         wanted = {sequence.adapter for sequence in chain(self.running, islice(self.waiting, 1))}
         plan = Plan(self.pool)
@@ -105,7 +119,8 @@ class Scheduler:
         for turn, sequence in enumerate(plan.sampled):
             share = -(-(size - len(plan)) // (len(plan.sampled) - turn))
             wanted = sequence.sampling.max_tokens - sequence.generated - 1
-            count = 0 if sequence.followers else min(share, wanted, spare_slots(sequence))
+            branches = sequence.followers or sequence.sampling.num_beams > 1
+            count = 0 if branches else min(share, wanted, spare_slots(sequence))
             if count > 0 and (tokens := guess(sequence.tokens, count)):
                 plan.add_guesses(sequence, tokens)
 
@@ -114,7 +129,7 @@ class Scheduler:
         decodes = -(-sum(s.adapter == adapter for s in self.running) // self.limits.stages)
         # Evictions shorten the list from its end, so they never touch what is already planned.
         for sequence in self.running:
-            if sequence.adapter != adapter or sequence.in_flight:
+            if sequence.adapter != adapter or sequence.in_flight or sequence.parked:
                 continue
             if sequence.computed == len(sequence.tokens) - 1 and (decodes := decodes - 1) < 0:
                 continue
@@ -175,28 +190,34 @@ class Scheduler:
         sequence.blocks = blocks[: blocks_for(sequence.computed)]
 
     def _has_seats(self, sequence: Sequence) -> bool:
-        taken = sum(1 + len(other.followers) for other in self.running)
-        return not taken or taken + 1 + len(sequence.followers) <= self.limits.sequences
+        taken = sum(other.party for other in self.running)
+        return not taken or taken + sequence.party <= self.limits.sequences
+
+    def _fits(self, sequence: Sequence) -> bool:
+        """Whether it would be admitted even if the cache had none of it."""
+        needed = blocks_for(len(sequence.tokens)) + 1 + self._headroom(sequence)
+        return self._has_seats(sequence) and needed <= self.pool.available
 
     def _headroom(self, newcomer: Sequence) -> int:
         """Blocks left for growth, without which a newcomer would be evicted again at once."""
-        return len(self.running) // 2 + len(newcomer.followers)
+        return len(self.running) // 2 + newcomer.party - 1
 
     def _make_way_for_urgent(self) -> None:
         while self.waiting and self.waiting[0].urgent and self.running:
-            first = self.waiting[0]
-            needed = blocks_for(len(first.tokens)) + 1 + self._headroom(first)
-            fits = self._has_seats(first) and needed <= self.pool.available
-            if fits or self.running[-1].urgent or self.running[-1].in_flight:
+            if self._fits(self.waiting[0]) or self.running[-1].urgent or self.running[-1].in_flight:
                 return
             self._evict_last()
 
     def _evict_last(self) -> Sequence:
         sequence = self.running.pop()
         self._release(sequence)
-        self._enqueue(0 if sequence.urgent else _urgent_count(self.waiting), sequence)
+        if not sequence.parked:
+            self._requeue(sequence)
         self.evictions += 1
         return sequence
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._enqueue(0 if sequence.urgent else _urgent_count(self.waiting), sequence)
 
     def _enqueue(self, place: int, sequence: Sequence) -> None:
         sequence.queued = True

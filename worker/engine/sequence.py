@@ -30,6 +30,8 @@ class Sampling:
     top_logprobs: int | None = None
     """Score each generated token, beside this many of the likeliest. `None` scores nothing."""
     score_prompt: bool = False
+    num_beams: int = 1
+    length_penalty: float = 1.0
 
 
 class ConstraintError(Exception):
@@ -78,6 +80,10 @@ class Sequence:
     """How many leading tokens have their keys and values in `blocks`."""
     followers: list["Sequence"] = field(default_factory=list)
     """Other choices of the same prompt. They take over this one's state after its prefill."""
+    seats: int = 1
+    """How many running sequences it will become, its followers aside."""
+    parked: bool = False
+    """A beam that has had its logits, and waits for its search's other beams to have theirs."""
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -91,7 +97,12 @@ class Sequence:
     @property
     def in_flight(self) -> bool:
         """Whether its last token is in a step that has been scheduled and not yet sampled."""
-        return self.computed == len(self.tokens)
+        return self.computed == len(self.tokens) and not self.parked
+
+    @property
+    def party(self) -> int:
+        """How many running sequences to leave room for."""
+        return self.seats + len(self.followers)
 
     @property
     def first_scored(self) -> int:

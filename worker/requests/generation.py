@@ -131,6 +131,8 @@ class Generation:
         logit_bias = {int(token): bias for token, bias in request.logit_bias.items()}
         check_token_ids(logit_bias, vocabulary, "logit_bias")
         check_token_ids(request.stop_token_ids, vocabulary, "stop_token_ids")
+        if request.num_beams > 1 and route.new_constraint:
+            raise InvalidRequest("Beam search cannot follow a tool's schema.", param="num_beams")
         end_tokens = vocabulary.eos_tokens | route.end_tokens
         if request.ignore_eos and not route.new_constraint:
             end_tokens = frozenset()
@@ -149,6 +151,8 @@ class Generation:
             logit_bias=logit_bias,
             top_logprobs=route.top_logprobs,
             score_prompt=route.score_prompt,
+            num_beams=request.num_beams,
+            length_penalty=request.length_penalty,
         )
 
     def _room_after(self, prompt: list[int]) -> int:

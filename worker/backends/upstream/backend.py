@@ -41,7 +41,7 @@ _MAX_RESTING = 64
 
 
 class UpstreamBackend:
-    capabilities = frozenset(Capability) - {Capability.INFILL}
+    capabilities = frozenset(Capability) - {Capability.INFILL, Capability.BEAM_SEARCH}
 
     def __init__(self, options: WorkerOptions) -> None:
         if conflict := options.conflict():
