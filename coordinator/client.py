@@ -26,18 +26,21 @@ from coordinator.protocol.errors import (
     Unreachable,
     error_from_reply,
 )
+from coordinator.protocol.layers import Answer, Call, Delivery, Directory, LayerPoll, pack, unpack
 from coordinator.protocol.records import Batch, File, Job, Model, Page, Worker
 from coordinator.protocol.requests import COMPLETIONS_URL
 from coordinator.protocol.stages import SECRET_HEADER, LinkEnd, Meeting, StageOffer
 from coordinator.protocol.work import MAX_POLL_SECONDS, Instruction, Poll, Receipt, Report
 
-__all__ = ["DEFAULT_URL", "Client", "WorkerClient"]
+__all__ = ["DEFAULT_URL", "Client", "LayerClient", "WorkerClient"]
 
 DEFAULT_URL = "http://127.0.0.1:5000"
 
 _LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 _TIMEOUT = httpx.Timeout(MAX_POLL_SECONDS + 30, connect=10)
 _COPY_TIMEOUT = httpx.Timeout(900, connect=10)
+_LAYERS_TIMEOUT = httpx.Timeout(3600, connect=10)
+"""The coordinator itself ends a call whose worker is lost."""
 _JSON = {"content-type": "application/json"}
 _BYTES = "application/octet-stream"
 _PIECE_SECONDS = 10.0
@@ -114,6 +117,12 @@ class _Connection:
 
     def _post(self, reply: type[_Reply], path: str, body: str) -> _Reply:
         return self._call(reply, "POST", path, content=body, headers=_JSON)
+
+    def _post_bytes(self, path: str, **options: Any) -> bytes:
+        with self._open("POST", path, **options) as response:
+            if response.headers.get("content-type") != _BYTES:
+                raise self._stranger(response)
+            return response.read()
 
 
 class Client(_Connection):
@@ -268,6 +277,17 @@ class Client(_Connection):
             query["after"] = page.last_id
 
 
+class LayerClient(_Connection):
+    """A user's side of `protocol.layers`."""
+
+    def directory(self, model: str) -> Directory:
+        return self._call(Directory, "GET", "/v1/layers", params={"model": model})
+
+    def call(self, worker_id: str, call: Call, tensors: bytes) -> bytes:
+        path = _path("layers", worker_id)
+        return self._post_bytes(path, content=pack(call, tensors), timeout=_LAYERS_TIMEOUT)
+
+
 class WorkerClient(_Connection):
     """One worker's side of `protocol.work`. A poll and a report may run on two threads."""
 
@@ -284,6 +304,14 @@ class WorkerClient(_Connection):
     def meet(self, offer: StageOffer) -> Meeting:
         return self._post(Meeting, f"{self._worker}/meet", offer.model_dump_json())
 
+    def poll_layers(self, poll: LayerPoll) -> tuple[Delivery, bytes]:
+        content = poll.model_dump_json()
+        return unpack(Delivery, self._post_bytes(f"{self._worker}/layers", content=content))
+
+    def answer_call(self, ticket_id: str, answer: Answer, tensors: bytes) -> Delivery:
+        path = f"{self._worker}/layers/{ticket_id}"
+        return self._call(Delivery, "POST", path, content=pack(answer, tensors))
+
     def send_piece(self, end: LinkEnd, start: int, piece: bytes) -> None:
         self._on_link("send", end, {"start": start}, piece)
 
@@ -295,10 +323,7 @@ class WorkerClient(_Connection):
         options = {"params": query | {"side": end.side}, "headers": headers, "content": body}
         # A reply that is lost on the way must not keep the link silent for long.
         timeout = query.get("wait", 0) + _PIECE_SECONDS
-        with self._open("POST", path, timeout=timeout, **options) as response:
-            if response.headers.get("content-type") != _BYTES:
-                raise self._stranger(response)
-            return response.read()
+        return self._post_bytes(path, timeout=timeout, **options)
 
 
 def _parse_url(url: str) -> httpx.URL:

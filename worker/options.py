@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 QUANTIZATIONS = ("int8",)
+LINKS = ("tcp", "iroh", "coordinator")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 LOG_FORMATS = ("text", "json")
 DEFAULT_GPU_SHARE = 0.9
@@ -20,8 +21,9 @@ _FLAGS = {
     "kv_cache_bytes": "--kv-cache-size",
     "split_layers": "--split-layer",
 }
+_RELAY_URL = r"(?=.{,256}$)https?://[^/\s]\S*"
 _WITH_UPSTREAM = {"model", "served_names", "upstream", "log_level", "log_format", "stall_seconds"}
-_ONLY_WITH_STAGE = {"split_layers", "link_host", "link_port"}
+_ONLY_WITH_STAGE = {"split_layers", "link", "link_host", "link_port", "link_relay"}
 
 
 class Adapter(NamedTuple):
@@ -64,8 +66,16 @@ class WorkerOptions:
     stage: Stage | None = None
     split_layers: tuple[int, ...] = ()
     """The first layer, counted from 0, of each stage after the first. By default an even split."""
+    link: str = "tcp"
+    """What a stage tries before it falls back on a link through the coordinator."""
     link_host: str = "127.0.0.1"
     link_port: int = 0
+    link_relay: str | None = None
+
+    serve_layers: bool = False
+    """Let clients run the layers on hidden states of their own."""
+    session_seconds: float = 300.0
+    """How long a client's KV is kept after its last step."""
 
     log_level: str = "info"
     log_format: str = "text"
@@ -87,6 +97,16 @@ class WorkerOptions:
             return f"{flags(unused)} cannot apply with --upstream, whose server loads the model."
         if not self.stage and (unused := given & _ONLY_WITH_STAGE):
             return f"{flags(unused)} cannot apply without a --stage of two or more."
+        if self.link == "coordinator" and (unused := given & {"link_host", "link_port"}):
+            return f"{flags(unused)} cannot apply with --link coordinator, which listens nowhere."
+        if self.link_relay is not None and self.link != "iroh":
+            return "--link-relay cannot apply without --link iroh."
+        if self.link_relay is not None and not re.fullmatch(_RELAY_URL, self.link_relay):
+            return "--link-relay must be an http:// or https:// URL of at most 256 characters."
+        if not self.serve_layers and "session_seconds" in given:
+            return "--session-seconds cannot apply without --serve-layers."
+        if self.serve_layers and self.quantize:
+            return "--quantize cannot apply with --serve-layers: rounded weights have no backward."
         if self.gpu_memory_utilization and self.kv_cache_bytes:
             return "--gpu-memory-utilization and --kv-cache-size both size the KV pool: give one."
         if self.revision and Path(self.model).is_dir():

@@ -25,7 +25,7 @@ _LOCAL_WORKER = {digest_of(LOCAL_WORKER_KEY): Caller("", "worker")}
 _PUBLIC_PATHS = re.compile(r"/health|/ready|/ui/(static/[^/]+|sign-in|sign-out)")
 _PAGES = re.compile(r"/|/ui/.*", re.DOTALL)
 _WORK_ROUTES = re.compile(
-    r"POST /v1/workers/[^/]+/(poll|report|meet|send|receive)"
+    r"POST /v1/workers/[^/]+/(poll|report|meet|send|receive|layers|layers/[^/]+)"
     r"|GET /eth/instructions/.*|POST /eth/update_status/[^/]+"
 )
 _USER_ROUTES = re.compile(

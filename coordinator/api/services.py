@@ -10,6 +10,7 @@ from typing import Annotated, TypeVar, TypeVarTuple
 from fastapi import Depends, Request
 
 from coordinator.api.sessions import Sessions
+from coordinator.api.switchboard import Switchboard
 from coordinator.api.wakeups import Wakeups
 from coordinator.store import Store
 from coordinator.store.keys import ANYONE, Caller
@@ -24,6 +25,7 @@ class Services:
     wakeups: Wakeups
     worker_threads: Executor
     sessions: Sessions
+    switchboard: Switchboard
     caller: Caller = ANYONE
 
     def for_caller(self, caller: Caller) -> "Services":

@@ -65,6 +65,7 @@ class Wakeups:
         self._followers = _Lines[str, Follower]()
         self._by_worker = _Lines[str, Waiter]()
         self._by_link = _Lines[str, Waiter]()
+        self._at_layers = _Lines[None, Waiter]()
         self._idle = _Lines[tuple[str, frozenset[str]], Waiter]()
 
     def deliver(self, news: News) -> None:
@@ -95,6 +96,12 @@ class Wakeups:
     def for_link(self, name: str, receive: Receive) -> Iterator[Waiter]:
         """A waiter that is woken by news of a forwarded link. It watches the database itself."""
         with self._attend(Waiter(receive)) as waiter, self._by_link.join(name, waiter):
+            yield waiter
+
+    @contextmanager
+    def for_layers(self, receive: Receive) -> Iterator[Waiter]:
+        """A waiter that the switchboard wakes. It is known here only to be dismissed in the end."""
+        with self._attend(Waiter(receive)) as waiter, self._at_layers.join(None, waiter):
             yield waiter
 
     @contextmanager
@@ -180,6 +187,8 @@ class Wakeups:
                 waiter.wake()
 
     def _dismiss_all(self) -> None:
+        for waiter in self._at_layers[None]:
+            waiter.dismiss()
         for lines in (self._by_job, self._followers, self._by_worker, self._by_link):
             for line in lines.by_key.values():
                 for waiter in line:

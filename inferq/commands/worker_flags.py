@@ -11,6 +11,7 @@ from inferq.commands.options import option, with_flags
 from worker.options import (
     DEFAULT_GPU_SHARE,
     DTYPES,
+    LINKS,
     LOG_FORMATS,
     LOG_LEVELS,
     QUANTIZATIONS,
@@ -188,12 +189,31 @@ def _worker_flags(
         list[str] | None,
         _flag("--split-layer", metavar="L", help="The first layer, from 0, of each later stage."),
     ] = None,
+    link: Annotated[
+        str,
+        _flag(
+            "--link",
+            parser=_one_of(LINKS),
+            metavar="KIND",
+            help="Between stages: tcp, iroh or coordinator. The first two fall back on the last.",
+        ),
+    ] = WorkerOptions.link,
     link_host: Annotated[
         str, _flag("--link-host", metavar="H", help="This stage's address for the other stages.")
     ] = WorkerOptions.link_host,
     link_port: Annotated[
         int, _flag("--link-port", min=0, max=65535, metavar="P", help="Its port; 0 is a free one.")
     ] = WorkerOptions.link_port,
+    link_relay: Annotated[
+        str | None, _flag("--link-relay", metavar="URL", help="A relay that --link iroh may use.")
+    ] = None,
+    serve_layers: Annotated[
+        bool, _flag("--serve-layers", help="Let clients run the layers on their own hidden states.")
+    ] = False,
+    session_seconds: Annotated[
+        float,
+        _flag("--session-seconds", min=1, metavar="S", help="Keep an idle client's KV this long."),
+    ] = WorkerOptions.session_seconds,
     log_level: LogLevel = WorkerOptions.log_level,
     log_format: LogFormat = WorkerOptions.log_format,
     stall_seconds: Annotated[

@@ -48,6 +48,8 @@ WORK = {
     ("POST", "/v1/workers/0/meet"),
     ("POST", "/v1/workers/0/send"),
     ("POST", "/v1/workers/0/receive"),
+    ("POST", "/v1/workers/0/layers"),
+    ("POST", "/v1/workers/0/layers/0"),
     ("GET", "/eth/instructions/0/0"),
     ("POST", "/eth/update_status/0"),
 }

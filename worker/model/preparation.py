@@ -8,6 +8,7 @@ from worker.model.attention.interface import IMPLEMENTATION
 from worker.model.cuda.runner import CudaRunner
 from worker.model.devices import free_bytes, is_out_of_memory, takes_cuda_path
 from worker.model.errors import LoadError, NotPaged
+from worker.model.layer_pass import check_passes
 from worker.model.loading import LoadedModel
 from worker.model.memory import Room, pool_blocks, size, smaller_weights, too_little
 from worker.model.probe import PROBE_BLOCKS, Probe
@@ -85,8 +86,14 @@ def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
     runner: Runner
     if takes_cuda_path(model.device) and not options.quantize:
         # A graph cannot hold what passes between ranks or stages.
-        graph_rows = 0 if loaded.span or options.world_size > 1 else GPU_SEQUENCES
-        runner = CudaRunner(model, loaded.span, use_adapter, probe, graph_rows)
+        plain = loaded.span or options.world_size > 1 or options.serve_layers
+        graph_rows, fuse = 0 if plain else GPU_SEQUENCES, not options.serve_layers
+        runner = CudaRunner(model, loaded.span, use_adapter, probe, graph_rows, fuse)
+    elif options.serve_layers:  # Fused layers and packed weights have no backward.
+        from worker.kernels.simd import share_torch_threads
+
+        share_torch_threads()
+        runner = Runner(model, loaded.span, use_adapter)
     else:
         from worker.model.cpu.packing import pack_model  # A GPU machine need not have numba.
 
@@ -95,6 +102,8 @@ def _checked_runner(loaded: LoadedModel, options: WorkerOptions) -> Runner:
         runner.fused_layers = fused
     runner.allocate(PROBE_BLOCKS)
     probe.check(runner)
+    if options.serve_layers:
+        check_passes(model, loaded.span, options.world_size)
     return runner
 
 

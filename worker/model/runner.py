@@ -16,6 +16,7 @@ from worker.model.attention.interface import (
     Scoring,
 )
 from worker.model.attention.reference import ReferenceAttention
+from worker.model.layer_pass import LayerPass, Passed, pass_layers
 from worker.model.stage import Span
 from worker.model.step import BLOCK_SIZE, Indices, Step
 from worker.model.transfer import to_device
@@ -37,6 +38,10 @@ class StepRunner(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class LayerRunner(StepRunner, Protocol):
+    def run_layers(self, work: LayerPass) -> Passed: ...
 
 
 class Runner:
@@ -78,6 +83,13 @@ class Runner:
         logits = self.logits(step)
         return logits if self._span.outgoing is None else self._span.outgoing
 
+    def run_layers(self, work: LayerPass) -> Passed:
+        """Only for a model whose layers are neither fused nor packed."""
+        self._use_adapter(work.adapter)
+        if work.step:
+            self._attention.begin(work.step)
+        return pass_layers(self._model, self._span, work, self._attend() if work.step else None)
+
     def close(self) -> None:
         """It holds nothing but memory."""
 
@@ -101,12 +113,16 @@ class Runner:
     def _paged_forward(
         self, tokens: Tensor, positions: Tensor, rows: Tensor, logit_rows: Indices | None = None
     ) -> Tensor:
+        return self._forward(tokens, positions, rows, self._attend(), logit_rows)
+
+    def _attend(self) -> Attend:
+        """Through the pool, for one forward pass."""
         layers, attention = count(), self._attention
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
             return attention.attend(next(layers), query, key, value, scoring)
 
-        return self._forward(tokens, positions, rows, attend, logit_rows)
+        return attend
 
     def _measure_layers(self) -> list[tuple[int, LayerShape, Scoring]]:
         """Each with its query heads. Configs spell head counts in many ways, and tensors in one."""

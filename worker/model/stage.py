@@ -62,7 +62,7 @@ def staged_class(whole: type[PreTrainedModel], span: Span) -> type[PreTrainedMod
         config.tie_word_embeddings = tied
         whole.__init__(model, config, **options)
         model._keys_to_ignore_on_load_unexpected = {".*"}
-        layers = _layer_list(model, span.total)
+        layers = layer_list(model, span.total)
         for index in set(range(span.total)).difference(span.layers):
             layers[index] = _Bypass(span, index)
         if not (span.is_first or tied):
@@ -81,7 +81,7 @@ def staged_class(whole: type[PreTrainedModel], span: Span) -> type[PreTrainedMod
 def check_separable(model: PreTrainedModel, span: Span) -> None:
     """Refuse a family whose layers pass anything but hidden states to each other."""
     outputs: list[Any] = []
-    last = _layer_list(model, span.total)[span.layers[-1]]
+    last = layer_list(model, span.total)[span.layers[-1]]
     hidden_size = model.config.get_text_config().hidden_size
     seeded = torch.Generator().manual_seed(0)
     span.incoming = torch.randn(3, hidden_size, generator=seeded).to(model.device, model.dtype)
@@ -96,11 +96,11 @@ def check_separable(model: PreTrainedModel, span: Span) -> None:
         raise LoadError("its layers share more than hidden states, so --stage cannot split it")
 
 
-def _layer_list(model: PreTrainedModel, total: int) -> nn.ModuleList:
+def layer_list(model: PreTrainedModel, total: int) -> nn.ModuleList:
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == total:
             return module
-    raise LoadError("it has no plain list of layers for --stage to split")
+    raise LoadError("it has no plain list of layers")
 
 
 class _Bypass(nn.Module):

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 
 from worker.options import STOP_SIGNALS, Adapter, Stage, WorkerOptions
 
-LOAD, STEP = b"L", b"S"
+LOAD, STEP, PASS = b"L", b"S", b"P"
 """The first byte of an order."""
 
 
@@ -47,7 +47,7 @@ def main(channel: int, folder: str, rank: int, ranks: int, device: str, threads:
         import transformers
 
         from worker.parallel.group import join_group, prepare_rank
-        from worker.parallel.wire import decode_step
+        from worker.parallel.wire import decode_pass, decode_step
 
         transformers.logging.set_verbosity_error()  # Rank 0 gives the same warnings.
         leader.send_bytes(b"")
@@ -55,6 +55,8 @@ def main(channel: int, folder: str, rank: int, ranks: int, device: str, threads:
         while order := orders.get():
             if order.startswith(LOAD):
                 _, runner, _ = prepare_rank(decode_options(order[1:]), torch.device(device))
+            elif order.startswith(PASS):
+                runner.run_layers(decode_pass(order[1:]))
             else:
                 runner.run(*decode_step(order[1:]))
     except Exception as error:

@@ -1,4 +1,7 @@
-"""Layers of which a rank holds one part. Their weights are plain tensors, so they can be packed."""
+"""Layers of which a rank holds one part. Their weights are plain tensors, so they can be packed.
+
+In a backward pass, every rank has the whole gradient of any states that it has whole.
+"""
 
 from typing import Any
 
@@ -11,6 +14,24 @@ def own_part(size: int) -> slice:
     """This rank's part of a dimension, cut as `torch.chunk` cuts: the last part may be shorter."""
     width = -(-size // dist.get_world_size())
     return slice(min(size, dist.get_rank() * width), min(size, (dist.get_rank() + 1) * width))
+
+
+class _FanOut(torch.autograd.Function):
+    """Marks whole states that each rank puts to a use of its own, so their gradients add up."""
+
+    @staticmethod
+    def forward(context: Any, states: Tensor) -> Tensor:
+        return states.view_as(states)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+
+def _fan_out(states: Tensor) -> Tensor:
+    return _FanOut.apply(states) if states.requires_grad else states
 
 
 class SplitLinear(nn.Module):
@@ -42,7 +63,7 @@ class ColumnLinear(SplitLinear):
         super().__init__(weight, bias, outputs, slice(None))
 
     def forward(self, states: Tensor) -> Tensor:
-        out: Tensor = self.local(states)
+        out: Tensor = self.local(_fan_out(states))
         return out
 
 
@@ -56,11 +77,12 @@ class GatheredLinear(ColumnLinear):
     def forward(self, states: Tensor) -> Tensor:
         if not states.numel():
             return states.new_empty(*states.shape[:-1], self._width)
-        part, ranks = self.local(states), dist.get_world_size()
+        part, ranks = self.local(_fan_out(states)), dist.get_world_size()
         if lacking := -(-self._width // ranks) - part.shape[-1]:
             part = nn.functional.pad(part, (0, lacking))
         parts = [torch.empty_like(part) for _ in range(ranks)]
-        dist.all_gather(parts, part)
+        dist.all_gather(parts, part.detach())
+        parts[dist.get_rank()] = part  # The gradient flows back through this one alone.
         parts[-1] = parts[-1][..., : self._width - part.shape[-1] * (ranks - 1)]
         return torch.cat(parts, -1)
 
@@ -75,9 +97,9 @@ class RowLinear(SplitLinear):
 
     def forward(self, states: Tensor) -> Tensor:
         if states.shape[-1] == self._width:
-            states = states[..., self.inputs].contiguous()
+            states = _fan_out(states)[..., self.inputs].contiguous()
         out: Tensor = self.local(states)
-        dist.all_reduce(out)
+        dist.all_reduce(out.detach())  # Unseen by autograd: each term has the sum's gradient.
         return out if self.bias is None else out.add_(self.bias)
 
 

@@ -23,14 +23,15 @@ from torch import Tensor
 from worker.model.adapters import check_adapters
 from worker.model.devices import choose_device
 from worker.model.errors import LoadError
+from worker.model.layer_pass import LayerPass, Passed
 from worker.model.loading import LoadedModel, load_config
-from worker.model.runner import Runner, StepRunner
+from worker.model.runner import LayerRunner, Runner
 from worker.model.step import Step
 from worker.options import WorkerOptions
 from worker.parallel import follower
 from worker.parallel.group import join_group, prepare_rank
 from worker.parallel.sharding import check_splittable
-from worker.parallel.wire import encode_step
+from worker.parallel.wire import encode_pass, encode_step
 
 _REASON_SECONDS = 2.0
 """How long a failure on rank 0 waits to learn whether another rank caused it."""
@@ -42,7 +43,7 @@ class RankLost(Exception):
     """Raised by a step, or else in the main thread wherever it waits."""
 
 
-def start_ranks(options: WorkerOptions) -> tuple[LoadedModel, StepRunner]:
+def start_ranks(options: WorkerOptions) -> tuple[LoadedModel, LayerRunner]:
     """Needs the main thread. Closing the runner ends the other ranks."""
     devices = rank_devices(options)
     check_splittable(load_config(options), len(devices))
@@ -114,7 +115,7 @@ class Ranks:
             self.close()
             raise
 
-    def load(self, options: WorkerOptions) -> tuple[LoadedModel, StepRunner]:
+    def load(self, options: WorkerOptions) -> tuple[LoadedModel, LayerRunner]:
         with self.together(follower.LOAD + follower.encode_options(options)):
             loaded, runner, blocks = prepare_rank(options, self._devices[0])
         devices = tuple(map(str, self._devices))
@@ -207,6 +208,10 @@ class _Leader:
     def run(self, step: Step, hidden: Tensor | None = None) -> Tensor:
         with self._ranks.together(follower.STEP + encode_step(step, hidden)):
             return self._runner.run(step, hidden)
+
+    def run_layers(self, work: LayerPass) -> Passed:
+        with self._ranks.together(follower.PASS + encode_pass(work)):
+            return self._runner.run_layers(work)
 
     def close(self) -> None:
         self._ranks.close()

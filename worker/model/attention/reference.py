@@ -40,13 +40,13 @@ class ReferenceAttention(PagedAttention):
             pool[self._targets] = pool[self._sources]
         return torch.cat(
             [
-                _attend_causally(query[rows], keys[context], values[context], scoring)
+                attend_causally(query[rows], keys[context], values[context], scoring)
                 for rows, context in self._sequences
             ]
         )
 
 
-def _attend_causally(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+def attend_causally(query: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
     """The queries belong to the last of the tokens that the keys belong to."""
     grouped = query.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, size]
     scores = torch.einsum("qhgd,khd->hgqk", grouped.float(), keys.float()) * scoring.scale
@@ -55,5 +55,5 @@ def _attend_causally(query: Tensor, keys: Tensor, values: Tensor, scoring: Scori
     positions = torch.arange(len(keys), device=query.device)
     distance = positions[-len(query) :, None] - positions
     hidden = (distance < 0) | (distance >= (scoring.window or len(keys)))
-    weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
     return torch.einsum("hgqk,khd->qhgd", weights, values.float()).flatten(1, 2).to(query.dtype)

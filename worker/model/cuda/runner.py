@@ -29,6 +29,7 @@ class CudaRunner(Runner):
         use_adapter: Callable[[int], None],
         probe: Probe,
         graph_rows: int,
+        fuse: bool = True,
     ) -> None:
         """Decoding steps of up to `graph_rows` sequences get graphs."""
         super().__init__(model, span, use_adapter)
@@ -38,7 +39,8 @@ class CudaRunner(Runner):
         layers = getattr(model.get_decoder(), "layers", nn.ModuleList())
         stock = list(layers)
         works(self._use_triton, "Attention runs in plain torch, which is slow")
-        works(self._fuse, "Layers are left unfused")
+        if fuse:
+            works(self._fuse, "Layers are left unfused")
         self.allocate(PROBE_BLOCKS)
         if not works(self._check, "The model runs without its Triton kernels"):
             self.attention_kind = ReferenceAttention

@@ -1,0 +1,1 @@
+"""Serves a worker's layers to clients that bring their own hidden states."""
