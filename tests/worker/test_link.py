@@ -1,9 +1,13 @@
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
+from worker.backends.linking import open_door
+from worker.model.errors import LoadError
+from worker.options import WorkerOptions
 from worker.parallel.link import Listener, dial
 
 
@@ -26,6 +30,12 @@ def test_a_listener_takes_only_the_caller_that_knows_the_secret(listener):
             assert accepted.result().receive() == frame
         with closing(accepted.result()) as receiver, pytest.raises(ConnectionError):
             receiver.receive()
+
+
+def test_without_iroh_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "iroh", None)
+    with pytest.raises(LoadError, match=r"inferq\[iroh\]"):
+        open_door(WorkerOptions(model="m", link="iroh"))
 
 
 def test_a_caller_refuses_a_listener_that_only_echoes():

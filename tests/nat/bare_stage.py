@@ -1,0 +1,42 @@
+"""A stage with no model: it links up, passes a large frame round, and prints its link's kind."""
+
+import os
+import sys
+import time
+import uuid
+
+from coordinator.client import WorkerClient
+from coordinator.protocol.stages import StageOffer
+from coordinator.protocol.work import Poll, WorkerState
+from worker.backends.linking import link_neighbours, open_door
+from worker.options import WorkerOptions
+from worker.parallel.ring import Ring, RingBroken
+
+
+def main(url, model, number, link):
+    door = open_door(WorkerOptions(model=model, link=link))
+    client, number = WorkerClient(url, f"worker-{uuid.uuid4().hex}"), int(number)
+    client.poll(Poll(state=WorkerState(status="loading", models=[model])))
+    offer = StageOffer(
+        model=model, number=number, total=2, signature="", kv_blocks=1, **door.address()
+    )
+    while not (pipeline := client.meet(offer).pipeline):
+        time.sleep(0.1)
+    ring = Ring(*link_neighbours(door, client, pipeline, number), lambda: None, number == 2)
+    ring.call_roll()
+    if number == 2:
+        ring.send(frame := os.urandom(2_500_000))
+        assert ring.receive() == frame[::-1]
+        ring.close(orderly=True)
+    else:
+        ring.send(ring.receive()[::-1])
+        try:
+            ring.receive()
+        except RingBroken as broken:
+            assert broken.orderly, broken
+            ring.close(orderly=True)
+    print(ring.kind)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,108 @@
+"""Stages behind nftables NAT. iroh runs only in processes inside the tests' own namespaces."""
+
+import io
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+from inferq import Client
+from tests.nat.internet import HUB, nft
+from tests.processes import PATIENCE_SECONDS, batch_line, environment, inferq
+from tests.tiny_models import save_tiny_model
+from tests.worker.backends import complete, make_backend
+
+
+def run_on(host, module, *arguments):
+    done = subprocess.run(
+        [*host.prefix, sys.executable, "-m", f"tests.nat.{module}", *map(str, arguments)],
+        cwd=Path(__file__).parents[2],
+        env=environment(),
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_a_stage_on_iroh_accepts_its_neighbour_alone(internet):
+    assert json.loads(run_on(internet.hub, "strangers")) == {
+        "a stranger with the secret": "refused",
+        "the neighbour of another pipeline": "refused",
+        "a call for another key": "refused",
+        "the neighbour": "hello",
+    }
+
+
+def test_links_are_direct_where_the_nat_allows_it_and_else_forwarded(internet, start_coordinator):
+    url = start_coordinator(host=HUB, allow_no_keys=True).url
+    public, strict, other = (
+        internet.public_host(),
+        internet.host_behind_nat(keeps_ports=False),
+        internet.host_behind_nat(keeps_ports=False),
+    )
+    pipelines = {
+        "one is public": ([(public, "iroh"), (strict, "iroh")], "iroh"),
+        "both change ports": ([(strict, "iroh"), (other, "iroh")], "coordinator"),
+        "no flags": ([(strict, "tcp"), (other, "tcp")], "coordinator"),
+        "unlike flags": ([(strict, "iroh"), (other, "coordinator")], "coordinator"),
+    }
+    with ThreadPoolExecutor(8) as pool:
+        runs = {
+            name: [
+                pool.submit(run_on, host, "bare_stage", url, name, number, link)
+                for number, (host, link) in enumerate(stages, 1)
+            ]
+            for name, (stages, _) in pipelines.items()
+        }
+    kinds = {name: [run.result() for run in both] for name, both in runs.items()}
+    assert kinds == {name: [kind] * 2 for name, (_, kind) in pipelines.items()}
+
+
+def test_a_batch_outlives_the_direct_link_between_two_nats(internet, url, processes, tmp_path):
+    model = str(save_tiny_model("llama", tmp_path / "model"))
+    hosts = [internet.host_behind_nat() for _ in range(2)]
+    first, last = (
+        processes.worker(url, model, "--stage", f"{k}/2", "--link", "iroh", prefix=host.prefix)
+        for k, host in enumerate(hosts, 1)
+    )
+    bodies = {
+        f"line-{n}": {"prompt": f"The river {n}", "max_tokens": 2 + 10 * n, "ignore_eos": True}
+        | {"temperature": 1, "seed": n}
+        for n in range(12)
+    }
+    alone = make_backend(model)
+    expected = {id: complete(alone, **body)["choices"][0]["text"] for id, body in bodies.items()}
+
+    with Client(url) as client:
+
+        def links():
+            ready = [worker.details for worker in client.workers() if worker.status == "ready"]
+            return sorted((d["stage"], d["link"]["from"], d["link"]["kind"]) for d in ready)
+
+        last.wait_for(lambda: len(links()) == 2)
+        assert links() == [("1/2", 2, "iroh"), ("2/2", 1, "iroh")]
+        said = "from stage 1: iroh, round trip "
+        assert f"Link {said}" in httpx.get(f"{url}/ui/workers", trust_env=False).text
+        assert f"link: {said}" in inferq("workers", "--url", url).stdout
+
+        # A quota makes sure that the cut comes midway. Nobody is told of it.
+        nft(hosts[0].router, "add rule ip nat through meta l4proto udp quota over 150 kbytes drop")
+        lines = [json.dumps(batch_line(id, model=model, **body)) for id, body in bodies.items()]
+        batch = client.create_batch(client.upload(io.BytesIO("\n".join(lines).encode())).id)
+        last.wait_for(lambda: client.batch(batch.id).ended)
+        replies = [(line["custom_id"], line["response"]) for line in client.results(batch.id)]
+        texts = [(id, reply["body"]["choices"][0]["text"]) for id, reply in replies]
+        assert sorted(texts) == sorted(expected.items())
+        attempts = {client.job(reply["request_id"]).attempts for _, reply in replies}
+        assert min(attempts) == 1 < max(attempts)
+        last.wait_for(lambda: links() == [("1/2", 2, "coordinator"), ("2/2", 1, "coordinator")])
+
+        first.signal(signal.SIGTERM)
+        assert first.wait() == 0
+        last.wait_for(lambda: "A stage has left" in last.log)
