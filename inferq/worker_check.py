@@ -16,7 +16,15 @@ import typer
 from inferq.commands.worker_flags import with_worker_options
 from worker.options import WorkerOptions
 
-_NOT_FOR_LAUNCHES = {"model", "stage", "split_layers", "link_host", "link_port"}
+_NOT_FOR_LAUNCHES = {
+    "model",
+    "stage",
+    "split_layers",
+    "link",
+    "link_host",
+    "link_port",
+    "link_relay",
+}
 _app = typer.Typer(add_completion=False, rich_markup_mode=None)
 
 

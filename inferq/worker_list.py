@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from coordinator.protocol.records import Worker
+from coordinator.protocol.stages import describe_link
 from inferq.terminal import local_time, printable, table_lines
 
 
@@ -76,10 +77,13 @@ def _cell(worker: Worker, name: str) -> str:
 
 def _notes(worker: Worker) -> list[str]:
     rest = {name: value for name, value in worker.details.items() if name not in _FORMS}
+    if link := describe_link(rest):
+        del rest["link"]
     notes = {
         "models": ", ".join(worker.models),
         "tokens/s": worker.details.get(_SPEED) is not None and _cell(worker, _SPEED),
         "stage": rest.pop("stage", None),
+        "link": link,
         "waiting for": rest.pop("waiting_for", None),
         "error": worker.error,
         "last seen": worker.status not in ("ready", "loading") and local_time(worker.last_seen_at),

@@ -1,5 +1,6 @@
 """A worker's life: load, obey instructions, generate, hand the work back."""
 
+import math
 import os
 import signal
 import socket
@@ -7,15 +8,19 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty
 from types import FrameType
+from typing import Any
 
 from loguru import logger
 
 from coordinator.client import WorkerClient
 from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest
 from coordinator.protocol.work import Assignment, Lease, Outcome, WorkerState
-from worker.backends.interface import Backend, Event, Joining, PipelineBroken
+from worker.backends.interface import Backend, Event, Joining, PipelineBroken, WithLayers
 from worker.exchange import Exchange
+from worker.layers.desk import Desk
 from worker.logs import hide_quotes, start_logging
 from worker.options import STOP_SIGNALS, WorkerOptions
 from worker.watchdog import Watchdog
@@ -26,10 +31,10 @@ _CHECKPOINT_SECONDS = 5.0
 """About the most work that a killed worker loses."""
 _JOIN_SECONDS = 0.25
 
-Load = Callable[[WorkerOptions], Backend]
+Load = Callable[[WorkerOptions], Backend | WithLayers]
 
 
-def load_backend(options: WorkerOptions) -> Backend:
+def load_backend(options: WorkerOptions) -> Backend | WithLayers:
     if options.upstream:
         from worker.backends.upstream import UpstreamBackend
 
@@ -57,15 +62,18 @@ class _Daemon:
     def __init__(self, url: str, options: WorkerOptions, api_key: str | None) -> None:
         self._options = options
         self._id = f"worker-{uuid.uuid4().hex[:12]}"
-        self._whereabouts = {"host": socket.gethostname(), "pid": os.getpid()}
+        self._whereabouts: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid()}
         if launch := os.environ.get("INFERQ_LAUNCH"):  # By this a launcher knows its worker.
             self._whereabouts["launch"] = launch
+        if options.serve_layers:  # Clients wait for it, and later learn where to call it.
+            self._whereabouts["layers_at"] = None
         state = WorkerState(status="loading", models=options.names, details=self._whereabouts)
         self._client = WorkerClient(url, self._id, api_key)
         self._watchdog = Watchdog(options.stall_seconds, self._on_stall)
         self._exchange = Exchange(self._client, state, self._on_break)
         self._requests: dict[Lease, object] = {}
         """The bodies of the jobs that the back end has."""
+        self._desk: Desk | None = None
         self._loading = False
         self._leaving = False
         self._refusal: InferqError | None = None
@@ -87,6 +95,8 @@ class _Daemon:
         self._note_returns()
         if self._refusal:
             error = f"The coordinator refused this worker: {self._refusal}"
+        if self._desk:
+            self._desk.close()
         if backend:
             backend.close(orderly=not error)
         self._exchange.close("failed" if error else "stopped", error, _PATIENCE_SECONDS)
@@ -100,7 +110,10 @@ class _Daemon:
                 signal.signal(number, self._on_signal)
             self._exchange.start()
             logger.info("The worker is loading {}", self._options.model)
-            return load(self._options)
+            if not isinstance(loaded := load(self._options), WithLayers):
+                return loaded
+            self._desk = Desk(self._client, loaded.service, self._wake)
+            return loaded.backend
         except Exception as error:
             if self._leaving:
                 raise _LoadingInterrupted from error
@@ -113,7 +126,7 @@ class _Daemon:
         last = None
         while isinstance(backend, Joining) and not self._leaving:
             try:
-                missing = backend.join(self._client.meet, lambda: self._exchange.inbox.put(None))
+                missing = backend.join(self._client, self._wake)
             except InvalidRequest:
                 raise
             except InferqError:
@@ -122,9 +135,9 @@ class _Daemon:
                 break
             if missing != last:
                 logger.info("Waiting for {}", last := missing)
-            details = self._whereabouts | backend.details() | {"waiting_for": missing}
-            self._exchange.update(None, details=details)
-            time.sleep(_JOIN_SECONDS)
+            self._exchange.update(None, details=self._details(backend) | {"waiting_for": missing})
+            with self._watchdog.watching():
+                (self._desk.serve_for if self._desk else time.sleep)(_JOIN_SECONDS)
         return not self._leaving
 
     def _serve_while_whole(self, backend: Backend) -> None:
@@ -138,27 +151,44 @@ class _Daemon:
 
     def _serve(self, backend: Backend) -> None:
         logger.info("The worker is ready: {}", backend.details())
-        details, capabilities = self._whereabouts | backend.details(), sorted(backend.capabilities)
+        details, capabilities = self._details(backend), sorted(backend.capabilities)
         self._exchange.update(
             None, status="ready", capabilities=capabilities, details=details, error=None
         )
         exchange, saved_at = self._exchange, time.monotonic()
+
+        def step_jobs() -> None:
+            self._deliver(backend.events())
+
         while not self._leaving:
-            exchange.update(backend.room, details=self._whereabouts | backend.details())
-            if backend.idle or not exchange.inbox.empty():
-                self._read_inbox(backend)
+            exchange.update(backend.room, details=self._details(backend))
+            jobs_wait = not backend.idle
+            pause = 0 if jobs_wait else self._desk.delay(jobs_wait) if self._desk else math.inf
+            if pause or not exchange.inbox.empty():
+                with suppress(Empty):
+                    self._read_inbox(backend, pause)
                 continue
             with self._watchdog.watching():
-                self._deliver(backend.events())
+                if self._desk:
+                    self._desk.take_turn(step_jobs if jobs_wait else None)
+                else:
+                    step_jobs()
             if time.monotonic() - saved_at > min(_CHECKPOINT_SECONDS, exchange.lease_seconds / 3):
                 exchange.save(backend.checkpoints())
                 saved_at = time.monotonic()
         exchange.save(backend.checkpoints())
 
-    def _read_inbox(self, backend: Backend) -> None:
-        """Obey all that is there, or else wait for something."""
+    def _details(self, backend: Backend) -> dict[str, Any]:
+        layers = {"layers_at": self._desk.coordinator} if self._desk else {}
+        return self._whereabouts | backend.details() | layers
+
+    def _wake(self) -> None:
+        self._exchange.inbox.put(None)
+
+    def _read_inbox(self, backend: Backend, seconds: float) -> None:
+        """Obey all that is there, or else wait for something. Raises `Empty` after `seconds`."""
         for _ in range(max(1, self._exchange.inbox.qsize())):
-            match self._exchange.inbox.get():
+            match self._exchange.inbox.get(timeout=None if seconds == math.inf else seconds):
                 case None:
                     pass
                 case Assignment() as job:

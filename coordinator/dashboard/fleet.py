@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from coordinator.dashboard.texts import shorten
 from coordinator.protocol.records import Worker
+from coordinator.protocol.stages import describe_link
 from coordinator.store.workers import LIVE
 
 
@@ -56,6 +57,8 @@ def _remarks(worker: Worker, is_for_admin: bool) -> Iterator[Remark]:
         yield Remark("bad", worker.error if is_shown else "It crashed. An admin can see why.")
     if worker.status in LIVE and (missing := worker.details.get("waiting_for")):
         yield Remark("warn", f"Waiting for {missing}.")
+    if worker.status in LIVE and (link := describe_link(worker.details)):
+        yield Remark("muted", f"Link {link}.")
 
 
 def _amount(value: Any, most: float) -> float | None:

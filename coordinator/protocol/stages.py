@@ -14,7 +14,7 @@ take the pipeline's secret in a header, the link's `side`, and a place in the st
 So either call is safe to repeat. Both answer 409 once the pipeline has ended.
 """
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -51,7 +51,7 @@ class StageOffer(BaseModel):
     host: _Address | None = None
     """Where it listens for a TCP link, if it does."""
     iroh: IrohAddress | None = None
-    port: int = Field(ge=1, le=65535)
+    port: int | None = Field(default=None, ge=1, le=65535)
     seen_from: _Address | None = None
     """Set by the coordinator: the address that the offer came from, which is its NAT's if any."""
     kv_blocks: int = Field(ge=1)
@@ -73,3 +73,11 @@ class Meeting(BaseModel):
     pipeline: Pipeline | None = None
     missing: list[int] = []
     """The stages that are still awaited."""
+
+
+def describe_link(details: dict[str, Any]) -> str | None:
+    """The link that feeds a stage, in words, if the worker's details have it in the usual form."""
+    match details.get("link"):
+        case {"from": int(source), "kind": str(kind), "round_trip_ms": float(ms) | int(ms)}:
+            return f"from stage {source}: {kind}, round trip {ms} ms"
+    return None

@@ -1,14 +1,14 @@
 """The interface between the daemon and whatever generates."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from coordinator.client import WorkerClient
 from coordinator.protocol.capabilities import Capability
-from coordinator.protocol.stages import Meeting, StageOffer
 from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome, Progress
+from worker.layers.desk import Service
 
 Event = Progress | Outcome
-Meet = Callable[[StageOffer], Meeting]
 
 
 class Backend(Protocol):
@@ -47,11 +47,18 @@ class Backend(Protocol):
         """The worker is leaving: because it was told to, or else because it has failed."""
 
 
+class WithLayers(NamedTuple):
+    """A back end, and the service that shares its model and its thread."""
+
+    backend: Backend
+    service: Service
+
+
 @runtime_checkable
 class Joining(Protocol):
     """A back end that works only together with other workers."""
 
-    def join(self, meet: Meet, wake: Callable[[], None]) -> str | None:
+    def join(self, client: WorkerClient, wake: Callable[[], None]) -> str | None:
         """Try once, and say what is still missing, if anything.
 
         From then on, another thread calls `wake` whenever the back end stops being idle.

@@ -5,29 +5,31 @@ import gc
 import torch
 from loguru import logger
 
-from worker.backends.interface import Backend
+from worker.backends.interface import Backend, WithLayers
+from worker.backends.linking import open_door
 from worker.backends.local import LocalBackend
-from worker.backends.stage import StageBackend, listen
+from worker.backends.stage import StageBackend
 from worker.engine.generate import GenerateEngine
 from worker.engine.startup import start_engine
+from worker.layers.service import LayerService
 from worker.model.adapters import attach_adapters, check_adapters
 from worker.model.devices import choose_device
 from worker.model.eligibility import check_config, check_model
 from worker.model.errors import LoadError, NotPaged
 from worker.model.loading import LoadedModel, load_config, load_model
 from worker.model.preparation import check_max_model_len, prepare_runner
-from worker.model.runner import StepRunner
+from worker.model.runner import LayerRunner, StepRunner
 from worker.options import WorkerOptions
 
 _PAGED = "The model runs on the paged engine: its packed logits equal the stock forward's"
 
 
-def load_local_backend(options: WorkerOptions) -> Backend:
+def load_local_backend(options: WorkerOptions) -> Backend | WithLayers:
     if options.threads:
         torch.set_num_threads(options.threads)
     check_adapters(options)  # Before the base model, which may take minutes.
-    if options.stage or options.world_size > 1:
-        return _load_split(options)
+    if options.stage or options.world_size > 1 or options.serve_layers:
+        return _load_paged(options)
     device = choose_device(options)
     loaded = load_model(options, device)
     try:
@@ -45,24 +47,30 @@ def load_local_backend(options: WorkerOptions) -> Backend:
     return _generate_backend(load_model(options, device), options, reason)
 
 
-def _load_split(options: WorkerOptions) -> Backend:
-    listener = listen(options) if options.stage else None  # A bad address fails before loading.
+def _load_paged(options: WorkerOptions) -> Backend | WithLayers:
+    """For the options that no other path can honour."""
+    door = open_door(options) if options.stage else None  # A bad address fails before loading.
     try:
         check_config(load_config(options))
         loaded, runner = _load_share(options)
     except NotPaged as reason:
-        flag = "--stage" if options.stage else "--world-size"
+        flag = "--world-size" if options.world_size > 1 else "--serve-layers"
+        flag = "--stage" if options.stage else flag
         raise LoadError(
             f"{flag} needs the paged engine, which cannot run this model: {reason}. "
             f"Without {flag} it runs through model.generate."
         ) from reason
-    if listener is None:
-        return _paged_backend(loaded, runner, options)
-    logger.info(_PAGED)
-    return StageBackend(loaded, runner, listener, options)
+    service = LayerService(loaded, runner, options) if options.serve_layers else None
+    job_runner = service.job_runner if service else runner
+    if door is None:
+        backend = _paged_backend(loaded, job_runner, options)
+    else:
+        logger.info(_PAGED)
+        backend = StageBackend(loaded, job_runner, door, options)
+    return WithLayers(backend, service) if service else backend
 
 
-def _load_share(options: WorkerOptions) -> tuple[LoadedModel, StepRunner]:
+def _load_share(options: WorkerOptions) -> tuple[LoadedModel, LayerRunner]:
     if options.world_size > 1:
         from worker.parallel.ranks import start_ranks
 

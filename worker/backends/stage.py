@@ -1,55 +1,45 @@
 """A worker that is one stage of a pipeline. The last stage takes the jobs."""
 
-import ipaddress
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from coordinator.client import WorkerClient
 from coordinator.protocol.errors import ApiError, InferqError
-from coordinator.protocol.stages import Pipeline, StageOffer
+from coordinator.protocol.stages import StageOffer
 from coordinator.protocol.work import Assignment, Checkpoint, Lease
-from worker.backends.interface import Event, Meet, PipelineBroken
+from worker.backends.interface import Event, PipelineBroken
+from worker.backends.linking import Door, link_neighbours
 from worker.backends.local import LocalBackend, describe_model
 from worker.engine.startup import start_engine
-from worker.model.errors import LoadError
 from worker.model.loading import LoadedModel
 from worker.model.runner import StepRunner
 from worker.model.step import BLOCK_SIZE, Step
 from worker.options import WorkerOptions
-from worker.parallel.link import Listener, dial
-from worker.parallel.ring import ROLL_CALL, Ring, RingBroken
+from worker.parallel.ring import Ring, RingBroken
 from worker.parallel.wire import decode_step, encode_step
 
-_LINK_SECONDS = 10.0
+_STEPS_AVERAGED = 8
 _WATCH_SECONDS = 1.0
 _BLOCKS_IN_USE = b"blocks in use: "
 """Starts a frame that tells the other stages what only the last one knows."""
-
-
-def listen(options: WorkerOptions) -> Listener:
-    try:
-        listener = Listener(options.link_host, options.link_port)
-    except OSError as error:
-        raise LoadError(f"cannot listen on --link-host {options.link_host}: {error}") from None
-    if ipaddress.ip_address(listener.host).is_unspecified:
-        raise LoadError("--link-host must be an address at which the other stages reach this one")
-    return listener
 
 
 class StageBackend:
     capabilities = LocalBackend.capabilities
 
     def __init__(
-        self, loaded: LoadedModel, runner: StepRunner, listener: Listener, options: WorkerOptions
+        self, loaded: LoadedModel, runner: StepRunner, door: Door, options: WorkerOptions
     ) -> None:
         assert options.stage
         assert loaded.span
         self._loaded, self._runner, self._options = loaded, runner, options
-        self._listener = listener
+        self._door = door
         self._ring: Ring | None = None
         self._local: LocalBackend | None = None
         self._blocks_in_use = 0
@@ -64,25 +54,25 @@ class StageBackend:
             number=number,
             total=total,
             signature=f"{' + '.join(loaded.fingerprints)}, split at layers {cuts}",
-            host=listener.host,
-            port=listener.port,
             kv_blocks=runner.blocks,
         )
 
-    def join(self, meet: Meet, wake: Callable[[], None]) -> str | None:
-        meeting = meet(self._offer)
-        if meeting.pipeline is None:
-            return f"stage {', '.join(map(str, meeting.missing))} of {self._offer.total}"
+    def join(self, client: WorkerClient, wake: Callable[[], None]) -> str | None:
+        offer = self._offer.model_copy(update=self._door.address())
+        meeting = client.meet(offer)
+        if (pipeline := meeting.pipeline) is None:
+            return f"stage {', '.join(map(str, meeting.missing))} of {offer.total}"
         try:
-            self._ring = ring = self._link(meeting.pipeline, wake)
-            asking = self._offer.model_copy(update={"pipeline": meeting.pipeline.id})
-            threading.Thread(target=_watch, args=[ring, meet, asking], daemon=True).start()
-            self._call_roll(ring)
+            before, after = link_neighbours(self._door, client, pipeline, offer.number)
+            self._ring = ring = Ring(before, after, wake, self._is_last, pipeline.lease_seconds)
+            asking = offer.model_copy(update={"pipeline": pipeline.id})
+            threading.Thread(target=_watch, args=[ring, client, asking], daemon=True).start()
+            ring.call_roll()  # No job is taken until a frame has gone the whole way round.
         except RingBroken as broken:
             self._leave(broken.orderly)
             return f"a working link. {broken}"
         if self._is_last:
-            self._local = self._drive(ring, min(s.kv_blocks for s in meeting.pipeline.stages))
+            self._local = self._drive(ring, min(s.kv_blocks for s in pipeline.stages))
         return None
 
     @property
@@ -99,7 +89,7 @@ class StageBackend:
         pool = {"kv_tokens": blocks * BLOCK_SIZE, "kv_use": round(self._blocks_in_use / blocks, 3)}
         # Only the last stage counts tokens, so that workers' figures add up.
         own = self._local.details() if self._local else {"tokens_per_second": 0.0}
-        return own | self._facts | pool
+        return own | self._facts | pool | self._describe_link()
 
     def add(self, job: Assignment) -> None:
         if self._local is None:
@@ -131,7 +121,7 @@ class StageBackend:
 
     def close(self, orderly: bool) -> None:
         self._leave(orderly)
-        self._listener.close()
+        self._door.close()
         self._runner.close()
 
     @property
@@ -154,42 +144,17 @@ class StageBackend:
             self._blocks_in_use = blocks
             self._ring.send(b"%b%d" % (_BLOCKS_IN_USE, blocks))
 
-    def _link(self, pipeline: Pipeline, wake: Callable[[], None]) -> Ring:
-        def secret(listener: StageOffer) -> bytes:
-            """Each link has its own, so that a stage accepts its neighbour alone."""
-            return f"{pipeline.secret}/{listener.number}".encode()
-
-        after = pipeline.stages[self._offer.number % self._offer.total]
-        with ThreadPoolExecutor(2) as pool:
-            dialled = pool.submit(dial, after.host, after.port, secret(after), _LINK_SECONDS)
-            accepted = pool.submit(self._listener.accept, secret(self._offer), _LINK_SECONDS)
-        for end in (dialled, accepted):
-            if dialled.exception() or accepted.exception():
-                with suppress(OSError):
-                    end.result().close()
-        if error := dialled.exception():
-            where = f"{after.host} port {after.port}"
-            raise RingBroken(f"Stage {after.number} at {where} (its --link-host): {error}")
-        if accepted.exception():
-            raise RingBroken(f"No stage reached this one at --link-host {self._listener.host}.")
-        return Ring(accepted.result(), dialled.result(), wake)
-
-    def _call_roll(self, ring: Ring) -> None:
-        """No job is taken until a frame has gone the whole way round."""
-        if self._is_last:
-            ring.send(ROLL_CALL)
-            ring.receive()
-        else:
-            ring.send(ring.receive())
-
     def _drive(self, ring: Ring, blocks: int) -> LocalBackend:
-        engine = start_engine(
-            _LastLayers(ring, self._runner, blocks),
-            self._loaded.model.device,
-            stages=self._offer.total,
-            feed=lambda step: ring.send(encode_step(step)),
-        )
+        layers = _LastLayers(ring, self._runner, blocks, self._offer.total)
+        engine = start_engine(layers, self._loaded.model.device, circuit=layers)
         return LocalBackend(self._loaded, engine, self._options)
+
+    def _describe_link(self) -> dict[str, Any]:
+        if self._ring is None:
+            return {}
+        source = self._offer.number - 1 or self._offer.total
+        milliseconds = round(self._ring.round_trip * 1000, 1)
+        return {"link": {"from": source, "kind": self._ring.kind, "round_trip_ms": milliseconds}}
 
     def _leave(self, orderly: bool) -> None:
         if self._ring:
@@ -204,22 +169,39 @@ class _LastLayers:
 
     recovers = False
 
-    def __init__(self, ring: Ring, runner: StepRunner, blocks: int) -> None:
+    def __init__(self, ring: Ring, runner: StepRunner, blocks: int, stages: int) -> None:
         self._ring = ring
         self._runner = runner
         self.blocks = blocks
+        self.stages = stages
+        self.step_seconds: float | None = None
+
+    @property
+    def delay(self) -> float:
+        return self._ring.delay
+
+    def feed(self, step: Step) -> None:
+        self._ring.send(encode_step(step))
 
     def run(self, step: Step, hidden: Tensor | None = None) -> Tensor:
-        return self._runner.run(*decode_step(self._ring.receive()))
+        frame = self._ring.receive()
+        start = time.monotonic()
+        logits = self._runner.run(*decode_step(frame))
+        if logits.is_cuda:  # Its kernels have only been launched so far.
+            torch.cuda.synchronize(logits.device)
+        seconds = time.monotonic() - start
+        usual = self.step_seconds or seconds
+        self.step_seconds = usual + (seconds - usual) / _STEPS_AVERAGED
+        return logits
 
     def close(self) -> None:
         self._runner.close()
 
 
-def _watch(ring: Ring, meet: Meet, asking: StageOffer) -> None:
+def _watch(ring: Ring, client: WorkerClient, asking: StageOffer) -> None:
     """A stage that is frozen keeps its links open. Only the coordinator sees its lease run out."""
     while not ring.ended.wait(_WATCH_SECONDS):
         with suppress(InferqError):
             # A goodbye may still be on its way round, and tells more.
-            if meet(asking).pipeline is None and not ring.ended.wait(2 * _WATCH_SECONDS):
-                ring.fail(RingBroken("A stage of the pipeline was lost: its lease ran out"))
+            if client.meet(asking).pipeline is None and not ring.ended.wait(2 * _WATCH_SECONDS):
+                ring.fail(RingBroken("A stage of the pipeline was lost, or has lost a link"))

@@ -1,18 +1,15 @@
 """Starts the paged engine, with the limits that suit a device."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 import torch
 
 from worker.engine.drawing import draw
 from worker.engine.engine import PagedEngine
 from worker.engine.overlap import OverlappedEngine
+from worker.engine.pipelined import Circuit, PipelinedEngine
 from worker.engine.scheduler import Limits
 from worker.model.cuda.runner import CudaRunner
 from worker.model.preparation import GPU_LOGIT_ROWS, GPU_SEQUENCES, GPU_STEP_TOKENS
 from worker.model.runner import StepRunner
-from worker.model.step import Step
 
 LIMITS = {
     "cpu": Limits(step_tokens=512, sequences=64, free_tokens=6),
@@ -21,15 +18,13 @@ LIMITS = {
 
 
 def start_engine(
-    runner: StepRunner,
-    device: torch.device,
-    stages: int = 1,
-    feed: Callable[[Step], None] | None = None,
+    runner: StepRunner, device: torch.device, circuit: Circuit | None = None
 ) -> PagedEngine:
     # The probe has compiled the attention kernels, and this compiles the last one.
     draw(torch.zeros(1, 2, device=device), torch.zeros(1, 2, dtype=torch.int64, device=device))
     limits = LIMITS[device.type]
-    limits = replace(limits, sequences=limits.sequences * stages, stages=stages)
+    if circuit:
+        return PipelinedEngine(runner, limits, circuit)
     if isinstance(runner, CudaRunner):  # Neither ranks nor stages can take a stand-in.
         return OverlappedEngine(runner, limits)
-    return PagedEngine(runner, limits, feed)
+    return PagedEngine(runner, limits)

@@ -1,4 +1,4 @@
-"""A one-way link between two stages, and its TCP form.
+"""A link between two stages, and its TCP form.
 
 Each end proves that it knows the pipeline's secret, which never crosses the link. What follows is
 not encrypted.
@@ -9,19 +9,25 @@ import secrets
 import socket
 import struct
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+MAX_FRAME_BYTES = 2**30
+STRANGER_SECONDS = 2.0
+"""How long a caller has to prove itself."""
+
 _LENGTH = struct.Struct("!I")
 _NONCE_BYTES = _PROOF_BYTES = 32
-_STRANGER_SECONDS = 2.0
-"""How long a caller has to prove itself."""
 _SILENCE_SECONDS = 30
 """After this long without an acknowledgement, the other machine counts as gone."""
 
 
 class Link(Protocol):
-    """Every failure is an `OSError`."""
+    """One thread may send while another receives. Every failure is an `OSError`."""
+
+    @property
+    def kind(self) -> str: ...
 
     def send(self, frame: bytes) -> None: ...
 
@@ -31,7 +37,24 @@ class Link(Protocol):
         """May be called from another thread, and ends a call that is blocked."""
 
 
+def with_length(frame: bytes) -> bytes:
+    return _LENGTH.pack(_checked(len(frame))) + frame
+
+
+def read_frame(read_exactly: Callable[[int], bytes]) -> bytes:
+    [length] = _LENGTH.unpack(read_exactly(_LENGTH.size))
+    return read_exactly(_checked(length))
+
+
+def _checked(length: int) -> int:
+    if length > MAX_FRAME_BYTES:
+        raise OSError(f"a frame of {length:,} bytes is over the limit of {MAX_FRAME_BYTES:,}")
+    return length
+
+
 class TcpLink:
+    kind = "tcp"
+
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -47,11 +70,10 @@ class TcpLink:
         self._socket = connection
 
     def send(self, frame: bytes) -> None:
-        self._socket.sendall(_LENGTH.pack(len(frame)) + frame)
+        self._socket.sendall(with_length(frame))
 
     def receive(self) -> bytes:
-        [length] = _LENGTH.unpack(_read(self._socket, _LENGTH.size))
-        return _read(self._socket, length)
+        return read_frame(lambda length: _read(self._socket, length))
 
     def close(self) -> None:
         with suppress(OSError):
@@ -72,7 +94,7 @@ class Listener:
             self._socket.settimeout(left)
             connection, _ = self._socket.accept()
             try:
-                connection.settimeout(_STRANGER_SECONDS)
+                connection.settimeout(STRANGER_SECONDS)
                 _shake_hands(connection, secret, calling=False)
             except OSError:
                 connection.close()

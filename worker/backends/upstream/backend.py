@@ -13,11 +13,12 @@ from typing import Any
 
 from loguru import logger
 
+from coordinator.client import WorkerClient
 from coordinator.protocol.capabilities import Capability
 from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest, Unavailable
 from coordinator.protocol.requests import Request, parse_request
 from coordinator.protocol.work import Assignment, Checkpoint, Lease, Outcome
-from worker.backends.interface import Event, Meet, PipelineBroken
+from worker.backends.interface import Event, PipelineBroken
 from worker.backends.meter import TokenMeter
 from worker.backends.upstream.bodies import unsupported, upstream_body
 from worker.backends.upstream.replies import Reply
@@ -86,7 +87,7 @@ class UpstreamBackend:
             **self._meter.details(idle=not self._jobs),
         }
 
-    def join(self, meet: Meet, wake: Callable[[], None]) -> str | None:
+    def join(self, client: WorkerClient, wake: Callable[[], None]) -> str | None:
         """Raises `InvalidRequest` if the server refuses the key or lacks the model."""
         if not self._window.paused:
             check = self._checking(generate=True)
