@@ -1,6 +1,5 @@
 """What the dashboard reads beyond the API's records. No read grows with the size of a batch."""
 
-import heapq
 import json
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from coordinator.store.encoding import printable
 from coordinator.store.ids import fetch
 from coordinator.store.keys import Caller
 from coordinator.store.queues import OPEN_QUEUES
+from coordinator.store.single_jobs import newest_single_jobs
 from coordinator.store.tables import Record, batches, files, jobs, queues, requests, results
 
 _ACTIVE = ("validating", "in_progress", "finalizing", "cancelling")
@@ -141,23 +141,12 @@ class Browser:
 
     def single_jobs(self, after: str | None, limit: int) -> list[Excerpt]:
         """Jobs outside batches, newest first."""
-        newest = select(jobs.c.id).where(jobs.c.batch_id.is_(None)).order_by(jobs.c.id.desc())
-        newest = (newest.where(jobs.c.id < after) if after else newest).limit(limit)
         with self._database.read() as connection:
-            sources = [newest]
-            if self._caller.role != "admin":
-                # Queue by queue, since any number of other users' jobs may lie between theirs.
-                head = newest.where(jobs.c.queue_id == queues.c.id).limit(1).scalar_subquery()
-                own = select(queues.c.id).where(
-                    queues.c.batch_id.is_(None), self._caller.sees(queues.c.owner)
-                )
-                latest = connection.scalars(own.order_by(head.desc().nulls_last()).limit(limit))
-                sources = [newest.where(jobs.c.queue_id == queue) for queue in latest.all()]
-            ids = [job_id for source in sources for job_id in connection.scalars(source)]
+            ids = newest_single_jobs(connection, self._caller, after, limit)
         page = (
             select(*_COLUMNS)
             .outerjoin_from(jobs, results, jobs.c.id == results.c.job_id)
-            .where(jobs.c.id.in_(heapq.nlargest(limit, ids)))
+            .where(jobs.c.id.in_(ids))
             .order_by(jobs.c.id.desc())
         )
         return self._excerpts(page)

@@ -13,13 +13,14 @@ from coordinator.store.encoding import printable
 from coordinator.store.endings import JOBS_TO_END, end_jobs
 from coordinator.store.expected import ExpectedModels
 from coordinator.store.idempotency import Once
-from coordinator.store.ids import fetch, fetch_page, new_job_id
+from coordinator.store.ids import fetch, fetch_page, is_id, new_job_id
 from coordinator.store.intake import NewJob, accept, add_jobs, check_priority
 from coordinator.store.keys import ANYONE, Caller
 from coordinator.store.offers import Fleet
 from coordinator.store.queues import QueueKey, join_capabilities
 from coordinator.store.quotas import check_room
 from coordinator.store.results import Ending, reply_body
+from coordinator.store.single_jobs import newest_single_jobs
 from coordinator.store.stage_tables import stages
 from coordinator.store.tables import Record, batches, jobs, offers, queues, results
 
@@ -135,13 +136,13 @@ class Jobs:
         self, *, after: str | None = None, limit: int = 20, status: JobStatus | None = None
     ) -> Page[Job]:
         """Jobs outside batches, newest first."""
-        query = _JOBS.where(jobs.c.batch_id.is_(None))
-        if status is not None:
-            query = query.where(jobs.c.status == status)
+        only = [] if status is None else [jobs.c.status == status]
+        start = after if after and is_id(after) else None  # `fetch_page` refuses any other.
         with self._database.read() as connection:
+            ids = newest_single_jobs(connection, self._caller, start, limit + 1, *only)
             return fetch_page(
                 connection,
-                query,
+                _JOBS.where(jobs.c.id.in_([*ids, start])),
                 jobs.c.id,
                 _record,
                 after=after,
