@@ -70,6 +70,7 @@ class _Connection:
             timeout=_TIMEOUT,
             # A cluster's HTTP_PROXY cannot reach this machine's loopback.
             trust_env=base.host not in _LOOPBACK_HOSTS,
+            verify=httpx.create_ssl_context(),  # Reads SSL_CERT_FILE even so.
         )
 
     def close(self) -> None:
