@@ -6,7 +6,7 @@ They are in the database, so that any coordinator can serve either end, also aft
 import hmac
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, func, select
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, select
 
 from coordinator.protocol.errors import Conflict, QueueFull
 from coordinator.protocol.stages import MAX_UNREAD_PIECES, LinkEnd, StageOffer
@@ -16,6 +16,13 @@ from coordinator.store.tables import workers
 from coordinator.store.workers import LIVE, check_worker_id
 
 _PIECES_A_READ = 8
+_callers = stages.alias()
+_FELLOW_STAGES = (
+    select(stages, workers.c.status)
+    .join(_callers, _callers.c.pipeline_id == stages.c.pipeline_id)
+    .outerjoin(workers, workers.c.id == stages.c.worker_id)
+    .where(_callers.c.worker_id == bindparam("caller"))
+)
 
 
 class _Channel(NamedTuple):
@@ -94,13 +101,7 @@ class StagePieces:
 
 def _channel(connection: Connection, worker_id: str, end: LinkEnd, writing: bool) -> _Channel:
     check_worker_id(worker_id)
-    callers = stages.alias()
-    pipeline_id = select(callers.c.pipeline_id).where(callers.c.worker_id == worker_id)
-    members = connection.execute(
-        select(stages, workers.c.status)
-        .outerjoin(workers, workers.c.id == stages.c.worker_id)
-        .where(stages.c.pipeline_id == pipeline_id.scalar_subquery())
-    ).all()
+    members = connection.execute(_FELLOW_STAGES, {"caller": worker_id}).all()
     own = next((member for member in members if member.worker_id == worker_id), None)
     if (
         own is None

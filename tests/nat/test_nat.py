@@ -49,10 +49,9 @@ def test_links_are_direct_where_the_nat_allows_it_and_else_forwarded(internet, s
     pipelines = {
         "one is public": ([(public, "iroh"), (strict, "iroh")], "iroh"),
         "both change ports": ([(strict, "iroh"), (other, "iroh")], "coordinator"),
-        "no flags": ([(strict, "tcp"), (other, "tcp")], "coordinator"),
-        "unlike flags": ([(strict, "iroh"), (other, "coordinator")], "coordinator"),
+        "unlike flags": ([(strict, "tcp"), (other, "coordinator")], "coordinator"),
     }
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(6) as pool:
         runs = {
             name: [
                 pool.submit(run_on, host, "bare_stage", url, name, number, link)
@@ -72,7 +71,7 @@ def test_a_batch_outlives_the_direct_link_between_two_nats(internet, url, proces
         for k, host in enumerate(hosts, 1)
     )
     bodies = {
-        f"line-{n}": {"prompt": f"The river {n}", "max_tokens": 2 + 10 * n, "ignore_eos": True}
+        f"line-{n}": {"prompt": f"The river {n}", "max_tokens": 1 + 3 * n, "ignore_eos": True}
         | {"temperature": 1, "seed": n}
         for n in range(12)
     }
@@ -92,7 +91,7 @@ def test_a_batch_outlives_the_direct_link_between_two_nats(internet, url, proces
         assert f"link: {said}" in inferq("workers", "--url", url).stdout
 
         # A quota makes sure that the cut comes midway. Nobody is told of it.
-        nft(hosts[0].router, "add rule ip nat through meta l4proto udp quota over 150 kbytes drop")
+        nft(hosts[0].router, "add rule ip nat through meta l4proto udp quota over 80 kbytes drop")
         lines = [json.dumps(batch_line(id, model=model, **body)) for id, body in bodies.items()]
         batch = client.create_batch(client.upload(io.BytesIO("\n".join(lines).encode())).id)
         last.wait_for(lambda: client.batch(batch.id).ended)

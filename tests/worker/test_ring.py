@@ -43,10 +43,11 @@ class SlowLink(TcpLink):
     seconds = 0.05
     is_cut = False
 
-    def send(self, frame):
-        time.sleep(self.seconds)
-        if not self.is_cut:
-            super().send(frame)
+    def send(self, *frames):
+        for frame in frames:
+            time.sleep(self.seconds)
+            if not self.is_cut:
+                super().send(frame)
 
 
 def test_the_last_stage_knows_the_delay_of_all_links():

@@ -9,7 +9,7 @@ from typing import TypeVar
 from coordinator.client import WorkerClient
 from coordinator.protocol.errors import InferqError, InvalidRequest
 from coordinator.protocol.stages import MAX_PIECE_BYTES, LinkEnd
-from worker.parallel.link import read_frame, with_length
+from worker.parallel.link import pack_frames, read_frame
 
 _WAIT_SECONDS = 2.0
 """Also the longest that a `receive` outlasts `close`."""
@@ -30,8 +30,8 @@ class ForwardedLink:
         self._sent = self._received = 0
         self._unread = bytearray()
 
-    def send(self, frame: bytes) -> None:
-        data = with_length(frame)
+    def send(self, *frames: bytes) -> None:
+        data = pack_frames(frames)
         for start in range(0, len(data), MAX_PIECE_BYTES):
             piece = data[start : start + MAX_PIECE_BYTES]
             self._persist(partial(self._client.send_piece, self._end, self._sent, piece))

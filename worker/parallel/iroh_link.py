@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import iroh
 from iroh import iroh_ffi
 
-from worker.parallel.link import STRANGER_SECONDS, read_frame, with_length
+from worker.parallel.link import STRANGER_SECONDS, pack_frames, read_frame
 
 _ALPN = b"inferq/stage/1"
 _READY, _CHOSEN = b"r", b"c"
@@ -58,8 +58,8 @@ class IrohLink:
         is_relayed = any(path.is_selected and path.is_relay for path in self._connection.paths())
         return "iroh relay" if is_relayed else "iroh"
 
-    def send(self, frame: bytes) -> None:
-        _run(self._out.write_all(with_length(frame)), self._loop)
+    def send(self, *frames: bytes) -> None:
+        _run(self._out.write_all(pack_frames(frames)), self._loop)
 
     def receive(self) -> bytes:
         return read_frame(lambda length: _run(self._in.read_exact(length), self._loop))

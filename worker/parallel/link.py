@@ -9,7 +9,7 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Protocol
 
@@ -29,7 +29,7 @@ class Link(Protocol):
     @property
     def kind(self) -> str: ...
 
-    def send(self, frame: bytes) -> None: ...
+    def send(self, *frames: bytes) -> None: ...
 
     def receive(self) -> bytes: ...
 
@@ -37,8 +37,8 @@ class Link(Protocol):
         """May be called from another thread, and ends a call that is blocked."""
 
 
-def with_length(frame: bytes) -> bytes:
-    return _LENGTH.pack(_checked(len(frame))) + frame
+def pack_frames(frames: Iterable[bytes]) -> bytes:
+    return b"".join(part for each in frames for part in (_LENGTH.pack(_checked(len(each))), each))
 
 
 def read_frame(read_exactly: Callable[[int], bytes]) -> bytes:
@@ -69,8 +69,8 @@ class TcpLink:
             )
         self._socket = connection
 
-    def send(self, frame: bytes) -> None:
-        self._socket.sendall(with_length(frame))
+    def send(self, *frames: bytes) -> None:
+        self._socket.sendall(pack_frames(frames))
 
     def receive(self) -> bytes:
         return read_frame(lambda length: _read(self._socket, length))

@@ -161,8 +161,12 @@ class Ring:
         self._all_know.set()
 
     def _write(self) -> None:
-        while (frame := self._leaving.get()) is not None:
-            self._after.send(frame)
+        while True:
+            # All that waits goes together, since a forwarded link takes a round trip for a send.
+            waiting = [self._leaving.get() for _ in range(max(1, self._leaving.qsize()))]
+            if None in waiting:
+                return
+            self._after.send(*filter(None, waiting))
 
     def _answer_pings(self) -> None:
         while ping := self._after.receive():
