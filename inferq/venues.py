@@ -132,9 +132,9 @@ def private_venue(
             raise InferqError("Another process is running this file with this model.") from None
         if fresh and (folder / "queue").exists():
             shutil.rmtree(folder / "queue")
-        log = stack.enter_context(log_path.open("ab"))
+        worker_log = stack.enter_context(log_path.open("ab"))
         preload = [] if options.upstream else ["torch"]
-        start = partial(LocalWorker, options, log, preload)
+        start = partial(LocalWorker, options, worker_log, preload)
         supervisor = stack.enter_context(
             Supervisor(start, f" See {log_path}. Run again to resume.")
         )

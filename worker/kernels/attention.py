@@ -20,6 +20,7 @@ from worker.kernels.tiles import PANEL, TILE_ROWS, multiply_pairs, packed_index
 BLOCK_SIZE = 32
 
 _BLOCKS_AHEAD = 2
+"""How far ahead of its use a block is fetched from memory."""
 _ROWS_A_TASK = 48
 """The most query rows (tokens times the heads of a group) that go over the context together."""
 
@@ -41,12 +42,12 @@ def split_into_tasks(sequences: Array, block_tables: Array, group: int, fewest: 
 
 @numba.njit(inline="always")
 def _key_index(keys: Array, offset: int, i: int) -> int:
-    return packed_index(keys, keys.shape[2] // BLOCK_SIZE, i, offset)
+    return int(packed_index(keys, keys.shape[2] // BLOCK_SIZE, i, offset))
 
 
 @numba.njit(inline="always")
 def _value_index(values: Array, offset: int, i: int) -> int:
-    return packed_index(values, BLOCK_SIZE, offset, i)
+    return int(packed_index(values, BLOCK_SIZE, offset, i))
 
 
 @numba.njit(cache=True, nogil=True, parallel=True)

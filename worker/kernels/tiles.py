@@ -2,6 +2,9 @@
 
 A tile is a few rows of the result, one panel wide, whose sums stay in vector registers. Each sum is
 taken in the order of its terms, so a row's result does not depend on the rows beside it.
+
+numba's cache on disk watches only a kernel's own file. After a change here or in `simd.py`, touch
+the files that use it.
 """
 
 from collections.abc import Callable
@@ -51,7 +54,7 @@ def multiply_pairs(
         rights, coming = matrices[2:]
         native = MULTIPLIES_BFLOAT16 and left[0].dtype == right[0].dtype == types.uint16
 
-        def turn(index: Any, sums: list[Any]) -> list[Any]:
+        def turn(index: Any, sums: list[Any]) -> Any:
             first = builder.shl(index, _INT64(1))
             for term in range(2):
                 _prefetch(builder, coming(builder.add(first, _INT64(term))))
