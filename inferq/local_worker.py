@@ -14,6 +14,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import IO, Self
 
+from worker.imports import long_lived
 from worker.options import WorkerOptions
 
 STOP_SECONDS = 20
@@ -83,8 +84,9 @@ def _exit_with_parent() -> None:
 def _work() -> int:
     from worker.daemon import run_worker
 
-    for module in sys.argv[1:]:
-        import_module(module)
+    with long_lived():
+        for module in sys.argv[1:]:
+            import_module(module)
     try:
         url, options, api_key = pickle.load(sys.stdin.buffer)
     except EOFError:

@@ -3,6 +3,7 @@
 Imports wait inside the fixtures, so that the engine's tests run where only torch is installed.
 """
 
+import gc
 import os
 import uuid
 from contextlib import ExitStack
@@ -11,6 +12,16 @@ import pytest
 
 # OpenMP's threads spin while they wait for each other, which is ruinous on a busy machine.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_sessionstart():
+    gc.disable()
+
+
+def pytest_collection_finish():
+    """By now the libraries are imported, and each collection would spend a second on them."""
+    gc.freeze()
+    gc.enable()
 
 
 def _coordinator(data_dir, **settings):

@@ -20,6 +20,7 @@ from coordinator.protocol.errors import ApiError, InferqError, InvalidRequest
 from coordinator.protocol.work import Assignment, Lease, Outcome, WorkerState
 from worker.backends.interface import Backend, Event, Joining, PipelineBroken, WithLayers
 from worker.exchange import Exchange
+from worker.imports import long_lived
 from worker.layers.desk import Desk
 from worker.logs import hide_quotes, start_logging
 from worker.options import STOP_SIGNALS, WorkerOptions
@@ -41,7 +42,8 @@ def load_backend(options: WorkerOptions) -> Backend | WithLayers:
         return UpstreamBackend(options)
 
     # Imported here, so that the worker is listed during the seconds that torch takes.
-    from worker.backends.selection import load_local_backend
+    with long_lived():
+        from worker.backends.selection import load_local_backend
 
     return load_local_backend(options)
 

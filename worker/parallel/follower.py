@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import SimpleQueue
 
+from worker.imports import long_lived
 from worker.options import STOP_SIGNALS, Adapter, Stage, WorkerOptions
 
 LOAD, STEP, PASS = b"L", b"S", b"P"
@@ -43,11 +44,12 @@ def main(channel: int, folder: str, rank: int, ranks: int, device: str, threads:
     threading.Thread(target=_listen, args=[leader, orders, folder], daemon=True).start()
     try:
         # Imported only now, so that all of the above holds during the seconds that this takes.
-        import torch
-        import transformers
+        with long_lived():
+            import torch
+            import transformers
 
-        from worker.parallel.group import join_group, prepare_rank
-        from worker.parallel.wire import decode_pass, decode_step
+            from worker.parallel.group import join_group, prepare_rank
+            from worker.parallel.wire import decode_pass, decode_step
 
         transformers.logging.set_verbosity_error()  # Rank 0 gives the same warnings.
         leader.send_bytes(b"")
