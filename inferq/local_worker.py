@@ -96,4 +96,7 @@ def _work() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(_work())
+    code = _work()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # The parent is waiting, and to take torch apart would cost it a second.

@@ -133,7 +133,7 @@ def private_venue(
         if fresh and (folder / "queue").exists():
             shutil.rmtree(folder / "queue")
         worker_log = stack.enter_context(log_path.open("ab"))
-        preload = [] if options.upstream else ["torch"]
+        preload = [] if options.upstream else ["worker.backends.selection"]
         start = partial(LocalWorker, options, worker_log, preload)
         supervisor = stack.enter_context(
             Supervisor(start, f" See {log_path}. Run again to resume.")

@@ -24,6 +24,10 @@ def pytest_collection_finish():
     gc.enable()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def _coordinator(data_dir, **settings):
     from coordinator.server import Coordinator, Settings
 

@@ -1,5 +1,6 @@
 """Speeds up the import of torch and transformers."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,3 +19,4 @@ def long_lived() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
