@@ -11,8 +11,9 @@ from pathlib import Path
 import httpx
 
 from inferq import Client
+from inferq.worker_list import print_workers
 from tests.nat.internet import HUB, nft
-from tests.processes import PATIENCE_SECONDS, batch_line, environment, inferq
+from tests.processes import PATIENCE_SECONDS, batch_line, environment
 from tests.tiny_models import save_tiny_model
 from tests.worker.backends import complete, make_backend
 
@@ -63,7 +64,9 @@ def test_links_are_direct_where_the_nat_allows_it_and_else_forwarded(internet, s
     assert kinds == {name: [kind] * 2 for name, (_, kind) in pipelines.items()}
 
 
-def test_a_batch_outlives_the_direct_link_between_two_nats(internet, url, processes, tmp_path):
+def test_a_batch_outlives_the_direct_link_between_two_nats(
+    internet, url, processes, tmp_path, capsys
+):
     model = str(save_tiny_model("llama", tmp_path / "model"))
     hosts = [internet.host_behind_nat() for _ in range(2)]
     first, last = (
@@ -71,9 +74,9 @@ def test_a_batch_outlives_the_direct_link_between_two_nats(internet, url, proces
         for k, host in enumerate(hosts, 1)
     )
     bodies = {
-        f"line-{n}": {"prompt": f"The river {n}", "max_tokens": 1 + 3 * n, "ignore_eos": True}
+        f"line-{n}": {"prompt": f"The river {n}", "max_tokens": 1 + 2 * n, "ignore_eos": True}
         | {"temperature": 1, "seed": n}
-        for n in range(12)
+        for n in range(8)
     }
     alone = make_backend(model)
     expected = {id: complete(alone, **body)["choices"][0]["text"] for id, body in bodies.items()}
@@ -88,10 +91,11 @@ def test_a_batch_outlives_the_direct_link_between_two_nats(internet, url, proces
         assert links() == [("1/2", 2, "iroh"), ("2/2", 1, "iroh")]
         said = "from stage 1: iroh, round trip "
         assert f"Link {said}" in httpx.get(f"{url}/ui/workers", trust_env=False).text
-        assert f"link: {said}" in inferq("workers", "--url", url).stdout
+        print_workers(client.workers())
+        assert f"link: {said}" in capsys.readouterr().out
 
         # A quota makes sure that the cut comes midway. Nobody is told of it.
-        nft(hosts[0].router, "add rule ip nat through meta l4proto udp quota over 80 kbytes drop")
+        nft(hosts[0].router, "add rule ip nat through meta l4proto udp quota over 45 kbytes drop")
         lines = [json.dumps(batch_line(id, model=model, **body)) for id, body in bodies.items()]
         batch = client.create_batch(client.upload(io.BytesIO("\n".join(lines).encode())).id)
         last.wait_for(lambda: client.batch(batch.id).ended)

@@ -51,7 +51,9 @@ class Door(Protocol):
 
 
 def open_door(options: WorkerOptions) -> Door:
-    return {"tcp": _TcpDoor, "iroh": _IrohDoor, "coordinator": _NoDoor}[options.link](options)
+    if options.link == "coordinator":
+        return _NoDoor()
+    return _IrohDoor(options) if options.link == "iroh" else _TcpDoor(options)
 
 
 def link_neighbours(
@@ -192,9 +194,6 @@ class _IrohDoor:
 
 
 class _NoDoor:
-    def __init__(self, options: WorkerOptions) -> None:
-        pass
-
     def address(self) -> dict[str, Any]:
         return {}
 

@@ -11,7 +11,7 @@ from worker.model.runner import StepRunner
 from worker.model.step import Step
 
 _MOST_STEPS_A_STAGE = 4
-_NEGLIGIBLE_STEPS = 0.1
+_NEGLIGIBLE_STEPS = 0.25
 
 
 class Circuit(Protocol):

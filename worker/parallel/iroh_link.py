@@ -36,7 +36,7 @@ def _write_at_once(builder: Any, value: bytes) -> None:
 
 # iroh's bindings copy what is sent in a Python loop, a byte at a time. That would take longer than
 # the step that made the bytes, and hold the interpreter's lock meanwhile.
-iroh_ffi._UniffiRustBufferBuilder.write = _write_at_once  # type: ignore[method-assign, assignment]
+iroh_ffi._UniffiRustBufferBuilder.write = _write_at_once  # type: ignore[method-assign]
 
 
 class Peer(NamedTuple):
