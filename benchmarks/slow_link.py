@@ -18,6 +18,7 @@ from coordinator.protocol.stages import describe_link
 from coordinator.server import Coordinator, Settings
 from inferq.batches import POLL_SECONDS
 from inferq.local_worker import LocalWorker
+from worker.logs import start_logging
 from worker.options import LINKS, Stage, WorkerOptions
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -57,6 +58,7 @@ def main() -> None:
     parser.add_argument("--delay-ms", type=float, default=50, help="added each way")
     parser.add_argument("--lines", type=int, default=256)
     arguments = parser.parse_args()
+    start_logging("warning")
     os.environ["HF_HUB_OFFLINE"] = "1"  # The hosts reach nothing but each other.
     rng, bodies = random.Random(0), []
     while len(bodies) < arguments.lines:
