@@ -281,6 +281,9 @@ class Client(_Connection):
 class LayerClient(_Connection):
     """A user's side of `protocol.layers`."""
 
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        super().__init__(url, api_key)
+
     def directory(self, model: str) -> Directory:
         return self._call(Directory, "GET", "/v1/layers", params={"model": model})
 
