@@ -77,6 +77,8 @@ async def poll_for_calls(worker_id: str, request: Request, services: Injected) -
     deadline = asyncio.get_running_loop().time() + (seconds if poll.coordinator == board.id else 0)
     with services.wakeups.for_layers(request.receive) as poller:
         board.hear(worker_id, poll, poller)
+        if poll.leaving:
+            board.hang_up(worker_id, poller)
         while True:
             delivery, tensors = board.deliver(worker_id)
             if delivery.ticket or delivery.dropped or not await poller.wait(deadline):

@@ -77,6 +77,8 @@ class LayerPoll(BaseModel):
     """The one that replied last. Any other replies at once."""
     scattered: bool = False
     """Its requests reach several coordinators by turns, so answers would miss their callers."""
+    leaving: bool = False
+    """Its last poll, which ends all its calls as lost."""
 
 
 class Ticket(BaseModel):

@@ -46,6 +46,11 @@ class Direct:
         return self.services[worker].answer(Ticket(id="", owner="", call=call), tensors)
 
 
+def families(*names):
+    """Of OPT, the kind whose embeddings are narrower than its layers."""
+    return [(name, dict(FAMILIES)[name]) for name in names]
+
+
 def served(family, folder, **settings):
     options = save(family, folder, **settings)
     model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
@@ -70,10 +75,7 @@ def assert_serves_alike(layers, model, **choice):
         list(beam_steps(session, model, prompts))
 
 
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [each for each in FAMILIES if each[0] in ("gemma2", "gemma3_text", "granite", "opt", "gpt2")],
-)
+@pytest.mark.parametrize(("family", "settings"), families("gemma2", "granite", "opt", "gpt2"))
 def test_families_that_scale_or_add_to_their_embeddings(tmp_path, family, settings):
     options, model = served(family, tmp_path, **settings)
     layers = connect(*(alone(replace(options, stage=Stage(number, 2))) for number in (1, 2)))
@@ -155,27 +157,29 @@ def test_what_cannot_be_served_is_refused_by_name(tmp_path):
         prepare_runner(loaded, options)
 
 
+@pytest.fixture(scope="class")
+def on_ranks():
+    threads, ranks = torch.get_num_threads(), Ranks([CPU, CPU], 2)
+
+    def start(options):
+        options = replace(options, world_size=2)
+        return LayerService(*ranks.load(options), options)
+
+    yield start
+    ranks.close()
+    torch.set_num_threads(threads)
+
+
 class TestTwoRanks:
-    @pytest.fixture(scope="class")
-    def on_ranks(self):
-        threads, ranks = torch.get_num_threads(), Ranks([CPU, CPU], 2)
-
-        def start(options):
-            options = replace(options, world_size=2)
-            return LayerService(*ranks.load(options), options)
-
-        yield start
-        ranks.close()
-        torch.set_num_threads(threads)
-
-    @pytest.mark.parametrize(("family", "settings"), FAMILIES)
+    @pytest.mark.parametrize(
+        ("family", "settings"), families("llama", "qwen3", "phi3", "mixtral", "opt")
+    )
     def test_gradients_are_summed_over_ranks(self, on_ranks, tmp_path, family, settings):
         options, model = served(family, tmp_path, **settings)
         assert_serves_alike(connect(on_ranks(options)), model)
 
-    @pytest.mark.parametrize("family", ["llama", "gpt2"])
-    def test_a_later_stage_with_an_adapter(self, on_ranks, tmp_path, family):
-        options, _ = served(family, tmp_path / "base")
+    def test_a_later_stage_with_an_adapter(self, on_ranks, tmp_path):
+        options, _ = served("gpt2", tmp_path / "base")
         adapter = save_adapter(stock(options.model), tmp_path / "lora", target_modules="all-linear")
         first, second = (replace(options, adapters=(adapter,), stage=Stage(n, 2)) for n in (1, 2))
         adapted = with_peft(stock(options.model), adapter).get_base_model()

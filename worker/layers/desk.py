@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import groupby
 from queue import SimpleQueue
 from typing import Protocol
@@ -16,6 +17,7 @@ from coordinator.protocol.layers import Answer, LayerOffer, LayerPoll, Ticket
 from worker.layers.turns import Turns, Waiting
 
 _RETRY_SECONDS = 0.25
+_GOODBYE_SECONDS = 1.0
 _REPLIES_REMEMBERED = 8
 
 
@@ -73,6 +75,14 @@ class Desk:
         """Clients repeat whatever is unanswered on another worker."""
         self._closed.set()
         self._answers.put(None)
+        # On a thread, since a coordinator that does not answer must not keep the worker.
+        goodbye = threading.Thread(target=self._say_goodbye, daemon=True)
+        goodbye.start()
+        goodbye.join(_GOODBYE_SECONDS)
+
+    def _say_goodbye(self) -> None:
+        with suppress(InferqError):
+            self._client.poll_layers(LayerPoll(offer=self._service.offer, leaving=True))
 
     def _run(self, call: Waiting) -> None:
         try:
