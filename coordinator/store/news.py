@@ -38,10 +38,10 @@ class News:
     """How many jobs became free to claim, by model."""
     workers: set[str] = field(default_factory=set)
     """Workers that were told to break, or some of whose leases ended."""
-    links: set[str] = field(default_factory=set)
-    """Forwarded links that have something to read."""
     chores: bool = False
     """There is background work to do."""
+    links: set[str] = field(default_factory=set)
+    """Forwarded links that have something to read."""
     notes: list[Note] = field(default_factory=list, compare=False)
     """Logged by the process that committed them, and by no other."""
 

@@ -8,7 +8,7 @@ import pytest
 
 from coordinator.client import WorkerClient
 from coordinator.protocol.errors import Conflict, InvalidRequest, TooLarge, Unreachable
-from coordinator.protocol.stages import MAX_PIECE_BYTES, MAX_UNREAD_PIECES, LinkEnd, StageOffer
+from coordinator.protocol.stages import MAX_PIECE_BYTES, LinkEnd, StageOffer
 from coordinator.protocol.work import Poll, WorkerState
 from tests.api.scripted import PATIENCE
 from tests.processes import reserved_port
@@ -51,7 +51,7 @@ def test_frames_cross_two_coordinators_once_each_though_replies_are_lost(
     secret, one, two = join(start_coordinator().url, start_coordinator().url, kind=Unreliable)
     sender = ForwardedLink(one, LinkEnd(secret, "after"), PATIENCE)
     receiver = ForwardedLink(two, LinkEnd(secret, "before"), PATIENCE)
-    frames = [b"", os.urandom(2 * MAX_PIECE_BYTES + 5), *[b"same"] * (MAX_UNREAD_PIECES + 2)]
+    frames = [b"", os.urandom(2 * MAX_PIECE_BYTES + 5), *[b"same"] * 4]
     sending = background(lambda: [sender.send(frame) for frame in [*frames, b"end"]])
     assert list(iter(receiver.receive, b"end")) == frames
     sending.result(PATIENCE)

@@ -35,6 +35,7 @@ def main(url, model, number, link):
         except RingBroken as broken:
             assert broken.orderly, broken
             ring.close(orderly=True)
+    client.poll(Poll(state=WorkerState(status="stopped", models=[model])))
     print(ring.kind)
 
 

@@ -49,4 +49,4 @@ class Internet:
 
 
 def nft(host, script):
-    subprocess.run([*host.prefix, "nft", "-f", "-"], input=script, text=True, check=True)
+    return subprocess.check_output([*host.prefix, "nft", "-f", "-"], input=script, text=True)

@@ -1,14 +1,15 @@
 """A stage on iroh awaits its neighbour, and others call first. Prints how each call ends."""
 
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from worker.parallel.iroh_link import IrohListener, Peer
 
 
-def main():
-    stage, neighbour, stranger = (IrohListener(0, None) for _ in range(3))
+def main(relay):
+    stage, neighbour, stranger = (IrohListener(0, each) for each in (relay, None, None))
     address, unwanted = Peer(stage.key, [f"127.0.0.1:{stage.port}"]), threading.Event()
 
     def call(caller, secret, seconds=1.5, peer=address):
@@ -34,4 +35,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

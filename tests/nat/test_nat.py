@@ -3,6 +3,7 @@
 import io
 import json
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,18 @@ from tests.nat.internet import HUB, nft
 from tests.processes import PATIENCE_SECONDS, batch_line, environment
 from tests.tiny_models import save_tiny_model
 from tests.worker.backends import complete, make_backend
+
+COUNT_STRAYS = """
+table ip strays {
+    chain out {
+        type filter hook output priority filter
+        meta l4proto { tcp, udp } th dport 53 goto tally
+        ip daddr != { 192.0.2.0/24, 198.51.100.0/24, 224.0.0.0/4 } goto tally
+    }
+    chain tally { counter drop; }
+}
+"""
+"""Whatever would go to a name server, or anywhere but the test's hosts and the local network."""
 
 
 def run_on(host, module, *arguments):
@@ -31,8 +44,13 @@ def run_on(host, module, *arguments):
     return done.stdout.strip()
 
 
-def test_a_stage_on_iroh_accepts_its_neighbour_alone(internet):
-    assert json.loads(run_on(internet.hub, "strangers")) == {
+def test_a_stage_on_iroh_accepts_its_neighbour_alone_and_calls_its_relay(internet):
+    with socket.create_server((HUB, 3340)) as mute_relay:
+        ends = run_on(internet.hub, "strangers", f"http://{HUB}:3340")
+        mute_relay.settimeout(0)
+        with mute_relay.accept()[0] as call:
+            assert call.recv(99).startswith(b"GET /")
+    assert json.loads(ends) == {
         "a stranger with the secret": "refused",
         "the neighbour of another pipeline": "refused",
         "a call for another key": "refused",
@@ -69,6 +87,7 @@ def test_a_batch_outlives_the_direct_link_between_two_nats(
 ):
     model = str(save_tiny_model("llama", tmp_path / "model"))
     hosts = [internet.host_behind_nat() for _ in range(2)]
+    nft(hosts[0], COUNT_STRAYS)
     first, last = (
         processes.worker(url, model, "--stage", f"{k}/2", "--link", "iroh", prefix=host.prefix)
         for k, host in enumerate(hosts, 1)
@@ -109,3 +128,4 @@ def test_a_batch_outlives_the_direct_link_between_two_nats(
         first.signal(signal.SIGTERM)
         assert first.wait() == 0
         last.wait_for(lambda: "A stage has left" in last.log)
+    assert "counter packets 0 " in nft(hosts[0], "list table ip strays")

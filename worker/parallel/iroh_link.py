@@ -200,6 +200,7 @@ def _run(work: Coroutine[Any, Any, _Result], loop: asyncio.AbstractEventLoop) ->
     try:
         return asyncio.run_coroutine_threadsafe(work, loop).result()
     except iroh.IrohError as error:
-        raise ConnectionError(error.message()) from None
+        # The last line has the cause, and those before it name places in iroh's source.
+        raise ConnectionError(error.message().strip().rpartition("\n")[2].strip()) from None
     except (TimeoutError, CancelledError):
         raise TimeoutError("timed out") from None
