@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 from inferq import InferqError
 from inferq.layers import Ends, RemoteLayers
 
-FIRST_GUESS = "Say how the customer feels.\n"
+FIRST_GUESS = "Give each review the verdict good or bad.\n"
 REVIEWS = [
     ("It broke after a day.", " bad"),
     ("Works exactly as promised.", " good"),
@@ -77,7 +77,7 @@ def main(arguments=None):
     parser.add_argument("--url", default="http://127.0.0.1:5000")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--learning-rate", type=float, default=0.01)
+    parser.add_argument("--learning-rate", type=float, default=0.03)
     options = parser.parse_args(arguments)
 
     tokenizer, ends = AutoTokenizer.from_pretrained(options.model), Ends(options.model)

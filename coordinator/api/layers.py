@@ -9,7 +9,7 @@ from coordinator.api.parsing import Query, limited, read, read_query
 from coordinator.api.replies import stopping
 from coordinator.api.services import Injected
 from coordinator.api.switchboard import several_coordinators
-from coordinator.protocol.errors import ApiError, NotFound, error_from_reply
+from coordinator.protocol.errors import NotFound, error_from_reply
 from coordinator.protocol.layers import (
     MAX_LINE_BYTES,
     MAX_MESSAGE_BYTES,
@@ -94,7 +94,7 @@ async def answer_call(
     worker_id: str, ticket_id: str, request: Request, services: Injected
 ) -> Delivery:
     answer, tensors = unpack(Answer, await _content(limited(request, MAX_MESSAGE_BYTES)))
-    error: ApiError | None = answer.error and error_from_reply(answer.status_code, answer.error)
+    error = error_from_reply(answer.status_code, answer.error) if answer.error else None
     services.switchboard.answer(worker_id, ticket_id, error or tensors)
     return Delivery(coordinator=services.switchboard.id)
 

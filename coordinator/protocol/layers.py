@@ -57,15 +57,15 @@ class Call(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
     kind: Literal["forward", "backward", "step", "close"]
-    adapter: str | None = Field(None, max_length=256)
-    session: str = Field("", max_length=64)
+    adapter: str | None = Field(default=None, max_length=256)
+    session: str = Field(default="", max_length=64)
     """Chosen by the client. It means something only among its own user's sessions."""
-    position: int = Field(0, ge=0)
+    position: int = Field(default=0, ge=0)
     """How many tokens a row of the session has so far. A step at 0 opens the session."""
-    batch_size: int = Field(1, ge=1, le=MAX_CALL_TOKENS)
-    max_length: int = Field(1, ge=1, lt=2**31)
+    batch_size: int = Field(default=1, ge=1, le=MAX_CALL_TOKENS)
+    max_length: int = Field(default=1, ge=1, lt=2**31)
     """The most rows, and tokens in each, that the session will have."""
-    hypothesis_ids: list[int] | None = Field(None, max_length=MAX_CALL_TOKENS)
+    hypothesis_ids: list[int] | None = Field(default=None, max_length=MAX_CALL_TOKENS)
     """For each row of a step, the row of the step before that it continues."""
 
 

@@ -45,7 +45,7 @@ class RemoteLayers(nn.Module):
             if by_row and prompts is not None:
                 prompts = prompts[:, first : first + share]
             for hop in route:
-                hidden = _Through.apply(hop, hidden, hop.own(prompts))
+                hidden = _Through.apply(hop, hidden, hop.own(prompts))  # type: ignore[no-untyped-call]
             outputs.append(hidden)
         return torch.cat(outputs).to(embeddings.dtype)
 

@@ -127,7 +127,7 @@ def test_the_example_learns_as_peft_does_locally(site, monkeypatch, capsys):
         tokenizer_name_or_path=site.name,
     )
     local, expected = peft.get_peft_model(stock(site.name), config), []
-    optimizer = torch.optim.Adam(local.prompt_encoder.parameters(), 0.01)
+    optimizer = torch.optim.Adam(local.prompt_encoder.parameters(), 0.03)
     tokens, labels = example.training_batch(tokenizer)
     for _ in losses:
         loss = local(input_ids=tokens, labels=labels).loss

@@ -166,7 +166,8 @@ def _attend_in_rows(
     split = [each.unflatten(0, (rows, -1)) for each in (query, key, value)]
     tokens = split[0].shape[1]
     if scoring.softcap or (scoring.window or tokens) < tokens:
-        return torch.cat([attend_causally(*row, scoring) for row in zip(*split, strict=True)])
+        by_row = zip(*split, strict=True)
+        return torch.cat([attend_causally(q, k, v, scoring) for q, k, v in by_row])
     query, key, value = (each.transpose(1, 2) for each in split)
     out = functional.scaled_dot_product_attention(
         query, key, value, is_causal=True, scale=scoring.scale, enable_gqa=True

@@ -31,7 +31,8 @@ class _FanOut(torch.autograd.Function):
 
 
 def _fan_out(states: Tensor) -> Tensor:
-    return _FanOut.apply(states) if states.requires_grad else states
+    marked: Tensor = _FanOut.apply(states) if states.requires_grad else states  # type: ignore[no-untyped-call]
+    return marked
 
 
 class SplitLinear(nn.Module):
