@@ -18,12 +18,12 @@ from inferq.layers import Ends, RemoteLayers
 
 FIRST_GUESS = "Give each review the verdict good or bad.\n"
 REVIEWS = [
-    ("It broke after a day.", " bad"),
-    ("Works exactly as promised.", " good"),
-    ("The parcel never arrived.", " bad"),
-    ("My children love it.", " good"),
-    ("Loud, slow and overpriced.", " bad"),
-    ("I would buy it again.", " good"),
+    ("It broke after a day.", " bad."),
+    ("Works exactly as promised.", " good."),
+    ("The parcel never arrived.", " bad."),
+    ("My children love it.", " good."),
+    ("Loud, slow and overpriced.", " bad."),
+    ("I would buy it again.", " good."),
 ]
 UNSEEN = ["A waste of money.", "The best kettle I have owned."]
 IGNORED = -100
