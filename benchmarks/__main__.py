@@ -4,7 +4,7 @@ import argparse
 import gc
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import product
 from pathlib import Path
@@ -41,6 +41,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--repeats", type=positive, default=3, help="rounds, each with prompts of its own")
     add("--first-round", type=int, default=0, help="to go on with an interrupted run")
     add("--lines", type=positive, help="keep only the first lines of each load, for a quick check")
+    add("--serve-layers", action="store_true", help="for the worker of the contender inferq")
     add("--json", type=Path, help="add each run to this file, and print all that it holds")
 
     add = parser.add_argument_group("transformers, which is slow").add_argument
@@ -89,7 +90,7 @@ def peer_url(text: str) -> dict[str | None, str]:
 def start(name: str, arguments: argparse.Namespace, stack: ExitStack) -> Contender:
     options = worker_options(arguments)
     if name == "inferq":
-        return Product(options, stack)
+        return Product(replace(options, serve_layers=arguments.serve_layers), stack)
     if name == "engine":
         return BareEngine(options)
 
