@@ -40,12 +40,14 @@ def test_a_job_is_offered_once_to_rank_0_and_ends_once(http, client, model_name)
 
 def test_a_failure_under_a_workers_own_id_is_logged_on_one_line(http):
     messages = []
-    sink = logger.add(messages.append, format="{message}", level="WARNING")
+    sink = logger.add(messages.append, format="{level} {message}", level="DEBUG")
     try:
         assert update(http, "-", "failed", {"message": "no\nmemory"}).status_code == 200
     finally:
         logger.remove(sink)
-    assert [message for message in messages if "no\\nmemory" in message]
+    assert [each.split()[0] for each in messages if "simple worker failed" in each] == ["WARNING"]
+    # Its words may quote a prompt.
+    assert [each.split()[0] for each in messages if "no\\nmemory" in each] == ["DEBUG"]
 
 
 def test_a_break_stands_until_it_is_cleared(http, model_name):

@@ -45,8 +45,9 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [wheel, git_url])
-def test_an_installed_copy_runs_the_example(package, source, model, tmp_path):
+# Each new copy compiles its kernels. Once is enough, and float16 uses none of the large ones.
+@pytest.mark.parametrize(("package", "dtype"), [(wheel, "auto"), (git_url, "float16")])
+def test_an_installed_copy_runs_the_example(package, dtype, source, model, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
     python = home / "bin/python"
@@ -65,6 +66,7 @@ def test_an_installed_copy_runs_the_example(package, source, model, tmp_path):
     (tmp_path / "worker.py").write_text("raise SystemExit('The user has a worker.py too.')")
     example = shutil.copy(ROOT / "examples/prompts.jsonl", tmp_path)
     arguments = ("run", example, "-o", "out", "--model", model, "--data-dir", "data")
+    arguments += ("--dtype", dtype)
     done = inferq(*arguments, command=[home / "bin/inferq"], cwd=tmp_path, PYTHONPATH="")
     assert done.returncode == 0, done.stderr
     assert {line["response"]["status_code"] for line in read_lines(tmp_path / "out")} == {200}

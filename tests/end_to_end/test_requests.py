@@ -176,8 +176,8 @@ def test_a_caller_who_leaves_frees_the_workers_memory(server, client, model, str
         return client.workers()[0].details.get("kv_use")
 
     server.wait_for(lambda: kv_use() == 0, "an idle worker")
-    # Four million tokens: far more than the worker generates in the time that this test waits.
-    body = {"prompt": ["The river"] * 64, "n": 128, "max_tokens": 500, "ignore_eos": True}
+    # As many tokens as a stream may have: far more than are generated before the caller leaves.
+    body = {"prompt": ["The river"] * 4, "n": 128, "max_tokens": 500, "ignore_eos": True}
     with call_without_waiting(server, model, **body, stream=stream) as caller:
         if stream:
             assert caller.recv(12) == b"HTTP/1.1 200"

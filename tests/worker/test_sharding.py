@@ -14,9 +14,9 @@ from tests.tiny_models import save_tiny_model
 from tests.worker.engines import CPU, generate, stock_greedy
 from worker.engine.engine import PagedEngine
 from worker.engine.scheduler import Limits
+from worker.model.cpu.packing import PackedLinear
 from worker.model.errors import LoadError
 from worker.model.loading import load_model
-from worker.model.cpu.packing import PackedLinear
 from worker.model.preparation import prepare_runner
 from worker.options import Adapter, Stage, WorkerOptions
 from worker.parallel import follower, group
@@ -124,7 +124,9 @@ class TestOnePairOfRanks:
         assert len(loaded.devices) == 2
         if loaded.model.device == CPU:
             split = [each for each in loaded.model.modules() if isinstance(each, SplitLinear)]
-            assert {type(each.local) for each in split} == {PackedLinear}
+            plain = [each.local for each in split if not isinstance(each.local, PackedLinear)]
+            assert len(plain) < len(split)
+            assert all(each.in_features % 2 for each in plain)  # The kernels read pairs.
         # Phi-3's plan gathers its fused projection, so every rank has all the heads.
         shares = 1 if family == "phi3" else 2
         assert runner.blocks == shares * prepare_runner(whole, options).blocks
