@@ -23,9 +23,9 @@ from worker.engine.scheduler import Limits
 from worker.engine.sequence import Sampling, Sequence
 from worker.model.adapter_layers import AdaptedLayer
 from worker.model.adapters import adapter_fingerprints, attach_adapters
+from worker.model.cpu.packing import PackedLinear
 from worker.model.errors import LoadError
 from worker.model.loading import load_model
-from worker.model.cpu.packing import PackedLinear
 from worker.model.preparation import prepare_runner
 from worker.options import Adapter, WorkerOptions
 from worker.parallel.ranks import Ranks, start_ranks
