@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
+from worker.model.attention.interface import LayerShape, PagedAttention, Scoring, pools_by_slot
 from worker.model.cuda import attention_kernels as kernels
-from worker.model.step import BLOCK_SIZE, Indices, Step
+from worker.model.step import Indices, Step
 from worker.model.transfer import to_device
 
 _MOST_SPLITS = 32
@@ -29,12 +29,8 @@ class TritonAttention(PagedAttention):
     def __init__(
         self, shapes: list[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        def pool(heads: int, size: int) -> Tensor:
-            return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
-
         self._device = device
-        self.keys = [pool(shape.kv_heads, shape.key_size) for shape in shapes]
-        self.values = [pool(shape.kv_heads, shape.value_size) for shape in shapes]
+        self.keys, self.values = pools_by_slot(shapes, blocks, dtype, device)
         gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
         self.programs = _PROGRAMS_A_PROCESSOR * (gpu.multi_processor_count if gpu else 1)
 

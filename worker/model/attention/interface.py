@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from worker.model.step import Step
+from worker.model.step import BLOCK_SIZE, Step
 
 IMPLEMENTATION = "inferq"
 """The name under which transformers knows the hook."""
@@ -29,6 +29,18 @@ class Scoring(NamedTuple):
 class Attend(Protocol):
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Attention for the next layer. Everything is [tokens, heads, size]."""
+
+
+def pools_by_slot(
+    shapes: list[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Room for each layer's keys, and for its values, as [slots, kv_heads, size]."""
+
+    def pool(heads: int, size: int) -> Tensor:
+        return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
+
+    keys = [pool(shape.kv_heads, shape.key_size) for shape in shapes]
+    return keys, [pool(shape.kv_heads, shape.value_size) for shape in shapes]
 
 
 class PagedAttention(ABC):

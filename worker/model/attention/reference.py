@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
+from worker.model.attention.interface import LayerShape, PagedAttention, Scoring, pools_by_slot
 from worker.model.step import BLOCK_SIZE, Step
 
 
@@ -13,12 +13,8 @@ class ReferenceAttention(PagedAttention):
     def __init__(
         self, shapes: list[LayerShape], blocks: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        def pool(heads: int, size: int) -> Tensor:
-            return torch.empty(blocks * BLOCK_SIZE, heads, size, dtype=dtype, device=device)
-
         self._device = device
-        self._keys = [pool(shape.kv_heads, shape.key_size) for shape in shapes]
-        self._values = [pool(shape.kv_heads, shape.value_size) for shape in shapes]
+        self._keys, self._values = pools_by_slot(shapes, blocks, dtype, device)
 
     def begin(self, step: Step) -> None:
         self._slots = torch.tensor(step.slots, device=self._device)
