@@ -176,8 +176,9 @@ def test_a_caller_who_leaves_frees_the_workers_memory(server, client, model, str
         return client.workers()[0].details.get("kv_use")
 
     server.wait_for(lambda: kv_use() == 0, "an idle worker")
-    # As many tokens as a stream may have: far more than are generated before the caller leaves.
-    body = {"prompt": ["The river"] * 4, "n": 128, "max_tokens": 500, "ignore_eos": True}
+    # Four million tokens, or what a stream may have: far more than come before the caller leaves.
+    prompts = ["The river"] * (4 if stream else 64)
+    body = {"prompt": prompts, "n": 128, "max_tokens": 500, "ignore_eos": True}
     with call_without_waiting(server, model, **body, stream=stream) as caller:
         if stream:
             assert caller.recv(12) == b"HTTP/1.1 200"
