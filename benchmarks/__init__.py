@@ -1,1 +1,1 @@
-"""inferq against plain transformers. Run `python -m benchmarks --help` from the checkout."""
+"""inferq against its peers. Run `python -m benchmarks --help` from the checkout."""

@@ -11,23 +11,21 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import external
-from benchmarks.engine import BareEngine
-from benchmarks.flags import chosen_dtype, parser_with_worker_flags, positive, worker_options
+from benchmarks import external, targets
+from benchmarks.contenders.lineup import CONTENDERS, OURS, SLOW, Lineup
+from benchmarks.contenders.settings import LLAMA, LLAMA_Q8, VLLM, contender_name, parse_settings
+from benchmarks.flags import parser_with_worker_flags, positive, worker_options
 from benchmarks.machine import describe_machine
-from benchmarks.peer import Peer
-from benchmarks.product import Product
 from benchmarks.results import Results, Run
-from benchmarks.timing import Contender
-from benchmarks.workloads import LOADS, output_tokens, reworded
+from benchmarks.workloads import LOADS, cut, output_tokens, reworded
 from inferq import InferqError
 from inferq.protocol.engine_options import ENGINE_RULES
 from inferq.terminal import print_table, say
 
-OURS = ("inferq", "engine")
-SLOW = ("continuous", "generate")
 ONLY_WITH_ENGINE = ("engine_args", "max_model_len", "concurrency")
-NOT_WITH_ENGINE = ("contenders", "first_round", "serve_layers", "json", "peer_url")
+NOT_WITH_ENGINE = ("contenders", "first_round", "serve_layers", "json", "peer_url", "cut")
+NOT_WITH_ENGINE += ("llama_server", "gguf", "gguf_q8", "vllm", "settings")
+NEEDS = {LLAMA: ("llama_server", "gguf"), LLAMA_Q8: ("llama_server", "gguf_q8"), VLLM: ("vllm",)}
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -37,16 +35,42 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add(
         "--contenders",
         nargs="*",
-        choices=OURS + SLOW,
-        default=["inferq", "generate"],
-        help="the whole product, its engine with no queue, transformers' continuous batching, "
-        "and one model.generate call a request",
+        type=contender_name,
+        choices=CONTENDERS,
+        metavar="NAME",
+        help="inferq and inferq-int8, the whole product; engine and engine-int8, with no queue; "
+        "llama.cpp, llama.cpp-Q8_0 and vllm; continuous, transformers' batching; and generate, one "
+        "model.generate call a request. By default inferq and generate, or if a server's program "
+        "is given, inferq, inferq-int8, engine and every server that can be started",
     )
     add("--repeats", type=positive, default=3, help="rounds, each with prompts of its own")
     add("--first-round", type=int, default=0, help="to go on with an interrupted run")
     add("--lines", type=positive, help="keep only the first lines of each load, for a quick check")
+    add("--cut", action="store_true", help="a small part of each load, for a larger model")
     add("--serve-layers", action="store_true", help="for the worker of the contender inferq")
     add("--json", type=Path, help="add each run to this file, and print all that it holds")
+
+    add = parser.add_argument_group("servers that it starts").add_argument
+    add("--llama-server", metavar="COMMAND")
+    for flag, weights in ("--gguf", "unquantised"), ("--gguf-q8", "in Q8_0"):
+        add(
+            flag,
+            action="append",
+            default=[],
+            type=gguf_file,
+            metavar="[LOAD,...=]FILE",
+            help=f"the same model, {weights}; may be repeated, to give loads a file each",
+        )
+    add("--vllm", metavar="COMMAND", help="of its CPU build, such as 'env LD_PRELOAD=... vllm'")
+    add(
+        "--settings",
+        action="append",
+        default=[],
+        type=parse_settings,
+        metavar="SERVER[:LOAD,...]=FLAGS",
+        help="instead of those in benchmarks/contenders/settings.py. Several for one server and "
+        "load are a sweep: each takes its turn, and the fastest is compared",
+    )
 
     add = parser.add_argument_group("transformers, which is slow").add_argument
     add("--slow-repeats", type=positive, default=1, help="the rounds that it takes part in")
@@ -92,61 +116,72 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     arguments.loads = arguments.loads or (["mixed", "label"] if arguments.engine else list(LOADS))
     if arguments.first_round not in range(arguments.repeats):
         parser.error("--first-round counts from 0, and must be less than --repeats")
-    if arguments.peer_name.partition(" ")[0] in OURS + SLOW:
-        parser.error(f"--peer-name {arguments.peer_name} is another contender's name")
+    for name in ("peer_url", "gguf", "gguf_q8"):
+        given = getattr(arguments, name)
+        setattr(arguments, name, {load: each[load] for each in given for load in each})
+    choose_contenders(arguments, parser)
     return arguments
 
 
-def peer_url(text: str) -> dict[str | None, str]:
-    """By load. None stands for every other load."""
-    loads, _, url = text.rpartition("=")
-    if not url.startswith(("http://", "https://")):
-        raise argparse.ArgumentTypeError(f"{url!r} does not begin with http:// or https://")
+def choose_contenders(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    names = arguments.contenders
+    if names is None:
+        servers = [name for name, needs in NEEDS.items() if getattr(arguments, needs[-1])]
+        if arguments.llama_server and not (arguments.gguf or arguments.gguf_q8):
+            parser.error("--llama-server needs --gguf or --gguf-q8")
+        names = ["inferq", "inferq int8", "engine", *servers] if servers else ["inferq", "generate"]
+    if arguments.quantize:
+        names = [f"{n} {arguments.quantize}" if n in ("inferq", "engine") else n for n in names]
+    arguments.contenders = list(dict.fromkeys(names))
+    for name, load in product(names, arguments.loads):
+        for need in NEEDS.get(name, ()):
+            given = getattr(arguments, need)
+            if not given or (isinstance(given, dict) and {load, None}.isdisjoint(given)):
+                parser.error(f"{name} needs --{need.replace('_', '-')} for {load}")
+    if unused := {each.server for each in arguments.settings} - set(names):
+        parser.error(f"--settings names {unused.pop()}, which is not among the contenders")
+    if arguments.peer_name in names or arguments.peer_name.partition(" ")[0] in OURS + SLOW:
+        parser.error(f"--peer-name {arguments.peer_name} is another contender's name")
+
+
+def by_load(text: str) -> dict[str | None, str]:
+    """From `[LOAD,...=]VALUE`. None stands for every other load."""
+    loads, _, value = text.rpartition("=")
     if not loads:
-        return {None: url}
+        return {None: value}
     if unknown := set(loads.split(",")) - set(LOADS):
         raise argparse.ArgumentTypeError(f"there is no load {unknown.pop()!r}")
-    return dict.fromkeys(loads.split(","), url)
+    return dict.fromkeys(loads.split(","), value)
 
 
-def start(name: str, arguments: argparse.Namespace, stack: ExitStack) -> Contender:
-    options = worker_options(arguments)
-    if name == "inferq":
-        return Product(replace(options, serve_layers=arguments.serve_layers), stack)
-    if name == "engine":
-        return BareEngine(options)
-
-    from benchmarks.baseline import Baseline, Continuous
-
-    kind, every = (Baseline, 4) if name == "generate" else (Continuous, 1)
-    return kind(options.model, chosen_dtype(options), options.threads, arguments.every or every)
+def peer_url(text: str) -> dict[str | None, str]:
+    if not (url := text.rpartition("=")[2]).startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{url!r} does not begin with http:// or https://")
+    return by_load(text)
 
 
-def peer_for(load: str, arguments: argparse.Namespace) -> dict[str, Contender]:
-    urls = {key: url for given in arguments.peer_url for key, url in given.items()}
-    if not (url := urls.get(load, urls.get(None))):
-        return {}
-    peer = Peer(url, arguments.peer_dtype, arguments.peer_concurrency, arguments.peer_split_n)
-    return {arguments.peer_name: peer}
+def gguf_file(text: str) -> dict[str | None, str]:
+    if not Path(file := text.rpartition("=")[2]).is_file():
+        raise argparse.ArgumentTypeError(f"there is no file {file}")
+    return by_load(text)
 
 
 def measure(arguments: argparse.Namespace, results: Results, stack: ExitStack) -> None:
-    contenders = {name: start(name, arguments, stack) for name in arguments.contenders}
+    lineup = Lineup(arguments, stack)
     for round, load in product(range(arguments.first_round, arguments.repeats), arguments.loads):
-        lines = reworded(LOADS[load][: arguments.lines], round)
-        bodies = [{**body, "model": arguments.model} for body in lines]
-        for name, contender in (contenders | peer_for(load, arguments)).items():
+        lines = cut(load, arguments.lines) if arguments.cut else LOADS[load][: arguments.lines]
+        bodies = [{**body, "model": arguments.model} for body in reworded(lines, round)]
+        for name, contender, flags in lineup.for_load(load):
             if name in SLOW and round >= arguments.slow_repeats:
                 continue
             gc.collect()  # So that no contender pays for another's garbage.
             if not (timing := contender.time(bodies)):
                 say(f"Round {round}, {load}, {name}: it cannot run this load")
                 continue
-            if name in OURS and arguments.quantize:
-                name += f" {arguments.quantize}"
             say(f"Round {round}, {load}, {name}: {timing.seconds:.2f} s")
             facts = {"load": load, "contender": name, "dtype": contender.dtype, "round": round}
-            results.add(Run(**asdict(timing), **facts, output_tokens=output_tokens(bodies)))
+            facts |= {"flags": flags, "output_tokens": output_tokens(bodies)}
+            results.add(Run(**asdict(timing), **facts))
             if arguments.json:
                 results.write(arguments.json)
 
@@ -167,6 +202,8 @@ def main(argv: list[str] | None = None) -> None:
         del setting["Libraries"]  # The engine has its own.
     if arguments.lines:
         setting["Lines"] = f"the first {arguments.lines} of each load"
+    if arguments.cut:
+        setting["Loads"] = "cut"
     saved = arguments.json and arguments.json.exists()
     results = Results.read(arguments.json) if saved else Results(setting)
     if results.setting != setting:
@@ -180,8 +217,11 @@ def main(argv: list[str] | None = None) -> None:
     except (InferqError, RuntimeError, httpx.HTTPError) as error:
         sys.exit(f"error: {error}")
     print_table(results.table())
-    if costs := results.queue_costs():
-        print("The queue adds:", ", ".join(f"{load} {cost:+.1%}" for load, cost in costs.items()))
+    if ratios := targets.ratios(results):
+        print()
+        print_table([targets.COLUMNS, *ratios])
+    if costs := targets.queue_costs(results):
+        print("The queue adds:", costs)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,8 @@ class Baseline(_Transformers):
         if body["temperature"]:
             torch.manual_seed(body["seed"])
             # transformers would otherwise keep only the top 50 tokens.
-            sampling = {"do_sample": True, "temperature": body["temperature"], "top_k": 0}
+            sampling = {"do_sample": True, "temperature": body["temperature"]}
+            sampling["top_k"] = body.get("top_k", 0)
         sequences = self._model.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),

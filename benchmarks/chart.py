@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from benchmarks.results import Results
+from benchmarks.results import Results, without_flags
 
 WIDTH, MARGIN, ROW, GAP, COLUMNS = 880, 20, 22, 44, 2
 NAME_WIDTH, FIGURE_WIDTH = 158, 128
 PANEL_WIDTH = (WIDTH - 2 * MARGIN) // COLUMNS
 NAMES = {"engine": "inferq, no queue", "continuous": "transformers, batching"}
-NAMES |= {"engine int8": "inferq int8, no queue", "generate": "model.generate"}
+NAMES |= {"engine int8": "inferq int8, no queue", "generate": "model.generate", "vllm": "vLLM"}
 # It brings its own background, as a page's theme need not be the one that the browser prefers.
 STYLE = """
 svg { font: 13px system-ui, sans-serif; fill: #1f2328 }
@@ -26,11 +26,15 @@ svg { font: 13px system-ui, sans-serif; fill: #1f2328 }
 
 
 def draw(results: Results, contenders: list[str] | None = None) -> str:
-    """A panel for each load, with a scale of its own."""
+    """A panel for each load, with a scale of its own. Of a sweep it shows the fastest."""
+
+    def is_wanted(name: str) -> bool:
+        return not contenders or without_flags(name) in contenders
+
     panels = {
         load: shown
         for load in results.loads()
-        if (shown := [n for n in results.medians(load) if not contenders or n in contenders])
+        if (shown := [n for n in results.fastest(load).values() if is_wanted(n)])
     }
     if not panels:
         raise ValueError("there are no runs to draw")
@@ -65,11 +69,11 @@ def _panel(results: Results, load: str, names: list[str], left: int, top: int) -
     yield _text(left, top, load, "load")
     medians, start = results.medians(load), left + NAME_WIDTH
     for row, name in enumerate(names, 1):
-        y, seconds = top + row * ROW, medians[name]
+        y, seconds, plain = top + row * ROW, medians[name], without_flags(name)
         length = (PANEL_WIDTH - NAME_WIDTH - FIGURE_WIDTH) * medians[names[0]] / seconds
         kind = "ours" if name.startswith(("inferq", "engine")) else "other"
         rate = results.of(load, name)[-1].output_tokens / seconds
-        yield _text(left, y, NAMES.get(name, name))
+        yield _text(left, y, NAMES.get(plain, plain))
         yield f'<rect class="{kind}" x="{start}" y="{y - 12}" width="{length:.1f}" height="15"/>'
         figures = f"{rate:,.{0 if rate >= 10 else 1}f}/s, {seconds:.{1 if seconds >= 10 else 2}f} s"
         yield _text(round(start + length + 6), y, figures, "note")

@@ -22,7 +22,8 @@ def time_continuous(model: PreTrainedModel, bodies: list[Body], **settings: Any)
 
     [(temperature, n)] = {(body["temperature"], body.get("n", 1)) for body in bodies}
     # transformers would otherwise keep only the top 50 tokens.
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+    sampled = {"do_sample": True, "temperature": temperature, "top_k": bodies[0].get("top_k", 0)}
+    sampling = sampled if temperature else {}
     if model.device.type == "cpu":
         settings = CPU_SETTINGS | settings
         # Twice what the load fills, as the scheduler keeps a margin. The default is most of RAM.

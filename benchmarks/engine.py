@@ -3,7 +3,7 @@
 import time
 
 from benchmarks.timing import Reply, Timing, checked_timing
-from benchmarks.workloads import Body, warm_up
+from benchmarks.workloads import Body, by_prompt, warm_up
 from inferq.protocol.endpoints import COMPLETIONS
 from inferq.protocol.work import Assignment, Lease, Outcome
 from inferq.protocol.worker_options import WorkerOptions
@@ -20,9 +20,10 @@ class BareEngine:
         self.dtype = self.details["dtype"]
 
     def time(self, bodies: list[Body]) -> Timing:
-        self.complete(warm_up(bodies[0], 8))
+        self.complete(warm_up(bodies[0]))
+        bodies = by_prompt(bodies)
         start = time.perf_counter()
-        replies = self.complete(sorted(bodies, key=lambda body: body["prompt"]))
+        replies = self.complete(bodies)
         return checked_timing(time.perf_counter() - start, bodies, replies)
 
     def complete(self, bodies: list[Body], url: str = COMPLETIONS.url) -> list[Reply]:

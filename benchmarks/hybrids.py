@@ -6,24 +6,19 @@ They have random weights in the shapes of published models, and SmolLM2's tokeni
 import argparse
 import gc
 import shlex
-import socket
-import subprocess
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-import httpx
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from benchmarks.checkpoints import SHAPES, build
+from benchmarks.contenders.servers import LlamaCpp
 from benchmarks.engine import BareEngine
 from benchmarks.flags import positive
 from benchmarks.machine import describe_machine
-from benchmarks.peer import Peer
 from benchmarks.timing import Timing
-from benchmarks.workloads import LOADS, MODEL, Body, output_tokens
+from benchmarks.workloads import MODEL, Body, cut, output_tokens
 from inferq.protocol.worker_options import DTYPES, WorkerOptions
 from inferq.terminal import print_table, say
 from worker.backends.load_warnings import LoadWarnings
@@ -32,62 +27,11 @@ from worker.engine.generate.engine import GenerateEngine
 from worker.model.load.devices import choose_device
 from worker.model.load.loading import load_model
 
-SHAPES: dict[str, dict[str, Any]] = {
-    "qwen3.5-0.8b": {
-        "model_type": "qwen3_5_text",
-        "vocab_size": 248320,
-        "hidden_size": 1024,
-        "intermediate_size": 3584,
-        "num_hidden_layers": 24,
-        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 16,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-    },
-    "lfm2-350m": {
-        "model_type": "lfm2",
-        "vocab_size": 65536,
-        "hidden_size": 1024,
-        "intermediate_size": 6656,  # Of which the model takes two thirds.
-        "num_hidden_layers": 16,
-        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-    },
-}
+MODELS = ("qwen3.5-0.8b", "lfm2-350m")
 CONTENDERS = ("paged", "generate", "llama.cpp")
 LLAMA_ARGS = {"label": "-np 1 -c 1024 -fa off -ub 64", "mixed": "-np 16 -c 8192 -fa on"}
 """The server keeps a state one `-ub` before a prompt's end, so only a small one reuses a prefix."""
 COLUMNS = ("model", "load", "contender", "seconds", "over paged", "prompt", "cached", "generated")
-_HOST = "127.0.0.1"
-
-
-def build(name: str, folder: Path) -> None:
-    """In bfloat16, as both are published."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokens = {f"{kind}_token_id": tokenizer.eos_token_id for kind in ("bos", "eos", "pad")}
-    config = AutoConfig.for_model(**SHAPES[name], **tokens, tie_word_embeddings=True)
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    say(f"{name}: saving {model.num_parameters():,} random weights in {folder}")
-    tokenizer.save_pretrained(folder)
-    model.save_pretrained(folder)
-
-
-def cut_loads(lines: int) -> dict[str, list[Body]]:
-    """Label keeps lines of one prefix, and mixed has each prompt and each answer halved."""
-    label = sorted(LOADS["label"], key=lambda body: body["prompt"])[:lines]
-    return {"label": label, "mixed": [_halved(body) for body in LOADS["mixed"][:lines]]}
-
-
-def _halved(body: Body) -> Body:
-    words = body["prompt"].split()
-    prompt = " ".join(words[: len(words) // 2])
-    return {**body, "prompt": prompt, "max_tokens": body["max_tokens"] // 2}
 
 
 def generate_path(options: WorkerOptions) -> LocalBackend:
@@ -95,29 +39,6 @@ def generate_path(options: WorkerOptions) -> LocalBackend:
     loaded = load_model(options, choose_device(options))
     engine = GenerateEngine(loaded.model, lambda _: None, "the benchmark asks for it")
     return LocalBackend(loaded, engine, options, LoadWarnings())
-
-
-@contextmanager
-def llama_server(command: list[str], log: Path) -> Iterator[str]:
-    """Gives its URL, once it has loaded the model."""
-    with socket.create_server((_HOST, 0)) as free:
-        port = free.getsockname()[1]
-    url, command = f"http://{_HOST}:{port}", [*command, "--host", _HOST, "--port", str(port)]
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
-        try:
-            while not _is_ready(url):
-                if server.poll() is not None:
-                    raise RuntimeError(f"llama-server has exited: see {log}")
-                time.sleep(0.2)
-            yield url
-        finally:
-            server.terminate()
-
-
-def _is_ready(url: str) -> bool:
-    with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health", trust_env=False).is_success
-    return False
 
 
 def _without_partial_characters(bodies: list[Body]) -> list[Body]:
@@ -136,9 +57,7 @@ def timings(
         for load, bodies in loads.items():
             command = [arguments.llama_server, "-m", str(gguf), "-t", threads]
             command += shlex.split(getattr(arguments, f"llama_{load}_args"))
-            with llama_server(command, gguf.with_suffix(f".{load}.log")) as url:
-                peer = Peer(url, "the GGUF's", len(bodies), split_n=False)
-                yield load, peer.time(_without_partial_characters(bodies))
+            yield load, LlamaCpp(command).time(_without_partial_characters(bodies))
         return
     options = WorkerOptions(model=str(arguments.folder / name), dtype=arguments.dtype)
     engine = BareEngine(options, generate_path(options) if contender == "generate" else None)
@@ -152,7 +71,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.hybrids", description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="of the checkpoints, which are built there if they are missing")
-    add("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--loads", nargs="+", choices=LLAMA_ARGS, default=list(LLAMA_ARGS))
     add("--contenders", nargs="*", choices=CONTENDERS, help="with none, it only builds")
     add("--lines", type=positive, default=12, help="of each load; label has 32 with one prefix")
@@ -178,11 +97,11 @@ def main(argv: list[str] | None = None) -> None:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     print(f"CPU: {describe_machine()}", flush=True)
-    loads = {load: cut_loads(arguments.lines)[load] for load in arguments.loads}
+    loads = {load: cut(load, arguments.lines) for load in arguments.loads}
     results: dict[tuple[str, str, str], Timing] = {}
     for name in arguments.models:
         if not (arguments.folder / name / "model.safetensors").exists():
-            build(name, arguments.folder / name)
+            build(SHAPES[name], arguments.folder / name)
         for contender in arguments.contenders:
             gc.collect()  # The last contender's model.
             for load, timing in timings(contender, name, loads, arguments):

@@ -3,11 +3,12 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import httpx
 
 from benchmarks.timing import Reply, Timing, checked_timing
-from benchmarks.workloads import Body, warm_up
+from benchmarks.workloads import Body, by_prompt, warm_up
 from inferq.protocol.endpoints import COMPLETIONS
 
 
@@ -17,21 +18,29 @@ class Peer:
     dtype: str
     concurrency: int
     """No less than the server's slots, so that none stands empty."""
-    split_n: bool
+    split_n: bool = False
     """Whether each of a request's `n` choices is sent as a request of its own."""
     key: str | None = field(default=None, repr=False)
+    warm_up_lines: int | None = None
+    """By default one for every slot, which puts out of them what an earlier run left there."""
+    by_slot: bool = False
+    """Whether each of llama.cpp's slots gets its own run of the sorted requests, one at a time.
+
+    Only a slot or two then computes each prefix, and not all. `concurrency` is the slots' number.
+    """
 
     def time(self, bodies: list[Body]) -> Timing:
         requests = bodies
         if self.split_n:
             requests = [choice for body in bodies for choice in _choices(body)]
+        requests = by_prompt(requests)
         seconds, replies = self.answer(requests)
         timing = checked_timing(seconds, requests, replies)
         # A prompt counts once, however often it was sent.
         return replace(timing, prompt_tokens=timing.prompt_tokens * len(bodies) // len(requests))
 
     def answer(self, bodies: list[Body]) -> tuple[float, list[Reply]]:
-        """Warm up, then give the load's seconds and its replies, in any order."""
+        """Warm up, then give the load's seconds and its replies, in the order of their prompts."""
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         base = self.url.rstrip("/").removesuffix("/v1")
         headers = {"authorization": f"Bearer {self.key}"} if self.key else {}
@@ -45,17 +54,34 @@ class Peer:
 
             def complete(body: Body) -> Reply:
                 body = {**body, "model": model["id"]}
-                if model.get("owned_by") == "llamacpp" and "response_format" in body:
-                    # llama-server reads `response_format` only in a chat.
-                    body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
+                if model.get("owned_by") == "llamacpp":
+                    body = _for_llama_cpp(body)
                 return http.post(COMPLETIONS.url, json=body).json()
 
-            requests = sorted(bodies, key=lambda body: body["prompt"])
-            # One for every slot, which also puts out of them what an earlier run left there.
-            list(pool.map(complete, warm_up({**bodies[0], "n": 1}, self.concurrency)))
+            def complete_in_slot(slot: int) -> list[Reply]:
+                first, end = (len(bodies) * each // self.concurrency for each in (slot, slot + 1))
+                return [complete(body | {"id_slot": slot}) for body in requests[first:end]]
+
+            requests = by_prompt(bodies)
+            lines = self.warm_up_lines or self.concurrency
+            list(pool.map(complete, warm_up({**bodies[0], "n": 1}, lines)))
             start = time.perf_counter()
-            replies = list(pool.map(complete, requests))
+            if self.by_slot:
+                replies = list(chain(*pool.map(complete_in_slot, range(self.concurrency))))
+            else:
+                replies = list(pool.map(complete, requests))
             return time.perf_counter() - start, replies
+
+
+def _for_llama_cpp(body: Body) -> Body:
+    """Its defaults cut the distribution short in three ways, as no other server's do.
+
+    For a greedy request, a top_k of 1 changes no token and spares it a softmax.
+    """
+    body = {"top_k": 0 if body["temperature"] else 1, "top_p": 1, "min_p": 0} | body
+    if "response_format" in body:  # It reads that only in a chat.
+        body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
+    return body
 
 
 def _choices(body: Body) -> list[Body]:

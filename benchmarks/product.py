@@ -47,7 +47,7 @@ class Product:
     def answer(self, bodies: list[Body]) -> tuple[float, list[Reply]]:
         """Warm up, then give the load's seconds and its replies."""
         client, worker = self._target.client, self._target.supervisor.child
-        run_batch(client, write_batch(self._folder, "warm", warm_up(bodies[0], 8)), [worker])
+        run_batch(client, write_batch(self._folder, "warm", warm_up(bodies[0])), [worker])
         return _answer_batch(client, write_batch(self._folder, "load", bodies), [worker])
 
     def run(self, file: Path) -> list[dict]:
@@ -65,10 +65,11 @@ def time_batch(
 def _answer_batch(
     client: Client, file: Path, workers: Sequence[LocalWorker]
 ) -> tuple[float, list[Reply]]:
-    """From the start of the upload to the last result."""
+    """From the start of the upload to the last result. Replies are in the file's order."""
     start = time.perf_counter()
     results = run_batch(client, file, workers)
     seconds = time.perf_counter() - start
+    results.sort(key=lambda result: int(result["custom_id"].rpartition("-")[2]))
     return seconds, [(result["response"] or {}).get("body", result) for result in results]
 
 

@@ -10,7 +10,7 @@ from benchmarks.timing import Timing
 from benchmarks.workloads import LOADS
 
 COLUMNS = ("load", "contender", "dtype", "runs", "median s", "range s", "tokens/s", "vs inferq")
-COLUMNS += ("cached prompt", "worker's peak MB")
+COLUMNS += ("cached prompt", "copied", "repeated", "worker's peak MB")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,13 @@ class Run(Timing):
     dtype: str
     round: int
     output_tokens: int
+    flags: str = ""
+    """Those of a server that the benchmark started."""
+
+
+def without_flags(name: str) -> str:
+    """In a sweep, a contender's name ends in its flags."""
+    return name.partition(" [")[0]
 
 
 @dataclass
@@ -45,8 +52,10 @@ class Results:
         kept = [old for old in self.runs if old not in stale]
         work = (run.prompt_tokens, run.output_tokens)
         for other in kept:
-            if other in self.of(run.load, run.contender) and other.dtype != run.dtype:
-                raise RuntimeError(f"The earlier rounds of {run.contender} were in {other.dtype}.")
+            is_earlier_round = other in self.of(run.load, run.contender)
+            if is_earlier_round and (other.dtype, other.flags) != (run.dtype, run.flags):
+                how = other.dtype + (other.flags and f" with {other.flags}")
+                raise RuntimeError(f"The earlier rounds of {run.contender} were in {how}.")
             other_work = (other.prompt_tokens, other.output_tokens)
             if (other.load, other.round) == (run.load, run.round) and other_work != work:
                 raise RuntimeError(
@@ -66,6 +75,13 @@ class Results:
         names = {run.contender for run in self.runs if run.load == load}
         seconds = {name: median(run.seconds for run in self.of(load, name)) for name in names}
         return dict(sorted(seconds.items(), key=lambda item: item[1]))
+
+    def fastest(self, load: str) -> dict[str, str]:
+        """Each contender's name with its best flags in a sweep, the fastest contender first."""
+        names: dict[str, str] = {}
+        for name in self.medians(load):
+            names.setdefault(without_flags(name), name)
+        return names
 
     def queue_costs(self) -> dict[str, float]:
         """By load: how much longer the product takes than its bare engine."""
@@ -93,5 +109,7 @@ class Results:
             f"{last.output_tokens / medians[name]:.0f}",
             f"{medians[name] / medians['inferq']:.2f}x" if "inferq" in medians else "-",
             "-" if last.cached_tokens is None else f"{last.cached_tokens / last.prompt_tokens:.0%}",
+            "-" if last.copied is None else f"{last.copied:.0%}",
+            "-" if last.repeated is None else f"{max(run.repeated or 0 for run in runs):.0%}",
             f"{last.peak_rss_bytes / 1e6:.0f}" if last.peak_rss_bytes else "-",
         )

@@ -64,7 +64,8 @@ def sample(rng: random.Random) -> list[Body]:
 
 
 def single(rng: random.Random) -> list[Body]:
-    return [body(text(rng, 16), 128)]
+    """It is sampled, as greedy text runs in circles. A top_k of 40 is llama.cpp's default."""
+    return [body(text(rng, 16), 128, temperature=1.0, top_k=40, seed=0)]
 
 
 def long(rng: random.Random) -> list[Body]:
@@ -86,6 +87,13 @@ def schema(rng: random.Random) -> list[Body]:
     return [body(prompt, 64, response_format=form, ignore_eos=False) for prompt in prompts]
 
 
+def rewrite(rng: random.Random) -> list[Body]:
+    """An answer ends before its passage does, so that no model runs out of text to copy."""
+    passages = (text(rng, 170).rpartition(".")[0] + "." for _ in range(8))
+    task = "The same text again, with any mistakes corrected:"
+    return [body(f"{each}\n\n{task}\n\n{' '.join(each.split()[:3])}", 128) for each in passages]
+
+
 def _object(**properties: Any) -> dict[str, Any]:
     closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties, **closed}
@@ -93,8 +101,40 @@ def _object(**properties: Any) -> dict[str, Any]:
 
 LOADS = {
     make.__name__: make(random.Random(seed))
-    for seed, make in enumerate([mixed, label, sample, single, long, schema])
+    for seed, make in enumerate([mixed, label, sample, single, long, schema, rewrite])
 }
+CUT_LINES = {
+    "mixed": 16,
+    "label": 16,
+    "sample": 2,
+    "single": 1,
+    "long": 1,
+    "schema": 8,
+    "rewrite": 2,
+}
+WARM_UP_LINES = 8
+
+
+def cut(load: str, lines: int | None = None) -> list[Body]:
+    """A part of a load, for a larger model.
+
+    Label keeps lines of one prefix. Every other load has its answers halved, and its prompts
+    too where they are no more than text to go on from.
+    """
+    lines = lines or CUT_LINES[load]
+    if load == "label":
+        return by_prompt(LOADS[load])[:lines]
+    bodies = [{**body, "max_tokens": body["max_tokens"] // 2} for body in LOADS[load][:lines]]
+    if load in ("mixed", "sample", "long"):
+        for body in bodies:
+            words = body["prompt"].split()
+            body["prompt"] = " ".join(words[: len(words) // 2])
+    return bodies
+
+
+def by_prompt(bodies: list[Body]) -> list[Body]:
+    """The order in which a prefix cache does best."""
+    return sorted(bodies, key=lambda body: body["prompt"])
 
 
 def reworded(bodies: list[Body], round: int) -> list[Body]:
@@ -113,7 +153,7 @@ def reworded(bodies: list[Body], round: int) -> list[Body]:
     ]
 
 
-def warm_up(like: Body, lines: int) -> list[Body]:
+def warm_up(like: Body, lines: int = WARM_UP_LINES) -> list[Body]:
     """Short requests that take the same paths as `like`, and share no prefix with a load."""
     rng = random.Random("warm up")
     return [{**like, "prompt": f"{i} {text(rng, 12)}", "max_tokens": 2} for i in range(lines)]

@@ -4,13 +4,17 @@ import json
 import math
 import re
 import shutil
+import sys
+import time
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from threading import Thread
 from xml.etree import ElementTree
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,13 +22,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks import embeddings
 from benchmarks.__main__ import main
 from benchmarks.chart import draw
+from benchmarks.checkpoints import SHAPES, build
+from benchmarks.contenders.servers import Server
 from benchmarks.embedders import BareBackend, SentenceTransformers
 from benchmarks.engine import BareEngine
 from benchmarks.external import compare, powers_of_two
-from benchmarks.perplexity import cut, perplexity
+from benchmarks.perplexity import cut as cut_windows
+from benchmarks.perplexity import perplexity
 from benchmarks.results import Results, Run
+from benchmarks.targets import ratios
 from benchmarks.timing import Timing, checked_timing
-from benchmarks.workloads import LOADS, body, reworded
+from benchmarks.workloads import LOADS, body, cut, reworded
 from inferq.protocol.worker_options import WorkerOptions
 from tests.tiny_gguf import save_tiny_gguf
 from tests.tiny_pooling import save_embedder
@@ -114,6 +122,118 @@ def test_a_started_engine_is_timed_through_inferq_and_straight(
     assert re.fullmatch(r"mixed +1 .* [12] +[\d.]+x", printed.out.splitlines()[-1])
 
 
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")
+def test_llama_cpp_is_started_with_each_of_a_sweeps_settings(model, tmp_path, capsys, monkeypatch):
+    bias = {str(AutoTokenizer.from_pretrained(model).convert_tokens_to_ids("a")): 100}
+    prefixes = ["The old river " * 8, "One young child " * 8]
+    lines = [body(prefixes[i % 2] + str(i), 24, logit_bias=bias) for i in range(6)]
+    monkeypatch.setitem(LOADS, "label", lines)
+    path, gguf = tmp_path / "results.json", save_tiny_gguf(Path(model), tmp_path / "tiny.gguf")
+    flags = ["--model", model, "--threads", "1", "--json", str(path), "--repeats", "1"]
+    flags += ["--loads", "label", "--llama-server", "llama-server", "--gguf", f"label={gguf}"]
+    sweep = [f"--settings=llama.cpp:label=-np {slots} -c 2048" for slots in (2, 6)]
+    main([*flags, "--contenders", "llama.cpp", *sweep])
+
+    two, six = Results.read(path).runs
+    assert (two.contender, six.flags) == ("llama.cpp [-np 2 -c 2048]", "-np 6 -c 2048")
+    # Each of two slots computes one prefix, once for three lines. Six slots share nothing.
+    assert two.cached_tokens > 0.6 * two.prompt_tokens
+    assert six.cached_tokens < 0.1 * six.prompt_tokens
+    assert two.repeated > 0.8
+
+    with pytest.raises(SystemExit, match="--no-such-flag"):
+        main([*flags, "--contenders", "llama.cpp", "--settings=llama.cpp=--no-such-flag"])
+
+
+SPINNING_SERVER = """
+import http.server, os, sys
+if os.fork() == 0:
+    while True: pass
+os.chdir(sys.argv[1])
+address = sys.argv[-3], int(sys.argv[-1])
+http.server.HTTPServer(address, http.server.SimpleHTTPRequestHandler).serve_forever()
+"""
+
+
+def test_a_server_runs_only_in_its_turn_and_leaves_no_process(tmp_path):
+    def wait_until(is_stopped):
+        while any((each.status() == psutil.STATUS_STOPPED) != is_stopped for each in processes):
+            time.sleep(0.01)
+
+    (tmp_path / "health").touch()
+    with ExitStack() as stack:
+        server = Server([sys.executable, "-c", SPINNING_SERVER, str(tmp_path)], stack)
+        children = psutil.Process().children(recursive=True)
+        processes = [each for each in children if SPINNING_SERVER in each.cmdline()[:3]]
+        assert len(processes) == 2
+        server.suspend()
+        wait_until(is_stopped=True)
+        with server.resumed():
+            wait_until(is_stopped=False)
+            assert server.get("/health").is_success
+        wait_until(is_stopped=True)
+    assert not any(each.is_running() for each in processes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--contenders vllm", "vllm needs --vllm"),
+        ("--llama-server x", "needs --gguf"),
+        (f"--llama-server x --gguf-q8 label={__file__}", "Q8_0 needs --gguf-q8 for mixed"),
+        ("--gguf missing.gguf", "there is no file missing.gguf"),
+        ("--settings vllm=--enforce-eager", "not among the contenders"),
+        ("--vllm x --settings vllm:lable=--enforce-eager", "there is no load 'lable'"),
+    ],
+)
+def test_a_server_that_could_not_start_is_refused_before_any_run(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        main(flags.split())
+    assert message in capsys.readouterr().err
+
+
+def test_a_ratio_is_against_the_fastest_peer_and_stands_beside_its_target():
+    seconds = {"inferq": 10, "inferq int8": 8, "vllm": 19, "llama.cpp Q8_0": 16}
+    seconds |= {"llama.cpp [-np 1]": 40, "llama.cpp [-np 2]": 30}
+    runs = [run(name, seconds=each) for name, each in seconds.items()]
+    runs += [run("inferq", load="single", repeated=0.5), run("llama.cpp", load="single", seconds=2)]
+    assert [row[:3] + row[5:] for row in ratios(Results(SETTING, runs))] == [
+        ("inferq", "vllm", "mixed", "1.90x", "2x", "MISSED"),
+        ("inferq", "llama.cpp", "single", "2.00x", "1x", "VOID: the text repeats"),
+        ("inferq", "llama.cpp [-np 2]", "mixed", "3.00x", "-", ""),
+        ("inferq int8", "llama.cpp Q8_0", "mixed", "2.00x", "1.5x", "met"),
+        ("inferq int8", "inferq", "mixed", "1.25x", "1.3x", "MISSED"),
+    ]
+    assert (
+        list(ElementTree.fromstring(draw(Results(SETTING, runs))).itertext()).count("llama.cpp")
+        == 2
+    )
+
+
+def test_text_that_is_copied_or_repeated_is_counted():
+    def shares(answer):
+        reply = {
+            "usage": {"prompt_tokens": 1, "completion_tokens": 4},
+            "choices": [{"text": answer}],
+        }
+        timing = checked_timing(1, [body("The old river crossed one quiet village.", 4)], [reply])
+        return timing.copied, timing.repeated
+
+    assert shares("A young doctor opened the window.") == (0, 0)
+    assert shares("river crossed one quiet") == (1, 0)
+    assert shares("abc" * 15) == (0, 0.9)
+
+
+def test_random_weights_write_whole_characters_in_no_cycle(tmp_path):
+    small = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6, "head_dim": 32}
+    build(SHAPES["qwen3-0.6b"] | small | {"vocab_size": 60_000}, tmp_path)
+    engine = BareEngine(WorkerOptions(model=str(tmp_path), dtype="float32"))
+    lines = [{**line, "model": str(tmp_path)} for line in cut("mixed", 4) + cut("single")]
+    replies = engine.complete(lines)
+    assert checked_timing(1, lines, replies).repeated < 0.02
+    assert not any("\ufffd" in reply["choices"][0]["text"] for reply in replies)
+
+
 def test_the_ratio_is_of_alternating_runs_at_the_best_concurrency():
     sent, ours = [], iter([11, 50, 10])
 
@@ -138,7 +258,7 @@ def test_a_flag_of_the_other_comparison_is_refused(flags, capsys):
 
 
 def test_perplexity_is_transformers_own(model):
-    windows = cut(list(range(5, 105)), 16, 3)
+    windows = cut_windows(list(range(5, 105)), 16, 3)
     assert [window[0] for window in windows] == [5, 37, 69]
     tokens = torch.tensor(windows)
     loss = AutoModelForCausalLM.from_pretrained(model)(tokens, labels=tokens).loss.item()

@@ -1,0 +1,1 @@
+"""What the benchmarks time: inferq, its bare engine, other servers and libraries."""

@@ -1,0 +1,90 @@
+"""The flags of the servers that the benchmark starts, and the commands that they come to."""
+
+import argparse
+import re
+import shlex
+from itertools import takewhile
+from typing import NamedTuple
+
+from benchmarks.workloads import LOADS
+from worker.backends.engines.launch import HOST
+
+LLAMA, LLAMA_Q8, VLLM = SERVERS = ("llama.cpp", "llama.cpp Q8_0", "vllm")
+
+_LLAMA_BEST = {
+    "mixed": "-np 32 -c 32768 -fa on -no-kvu",
+    "label": "-np 4 -c 4096 -fa off -no-kvu",
+    "sample": "-np 32 -c 32768 -fa on -no-kvu",
+    "single": "-np 1 -c 1024 -fa off",
+    "long": "-np 2 -c 9216 -fa on -no-kvu",
+    "schema": "-np 32 -c 32768 -fa on -no-kvu",
+    "rewrite": "-np 8 -c 8192 -fa on -no-kvu",
+}
+BEST = {
+    LLAMA: _LLAMA_BEST,
+    LLAMA_Q8: _LLAMA_BEST,
+    VLLM: dict.fromkeys(LOADS, "--enforce-eager"),
+}
+"""By server and load: the fastest of the sweeps in docs/explanation/performance.md."""
+
+BY_SLOT = ("label",)
+"""The loads that llama.cpp gets slot by slot, as its slots share no prompt cache."""
+
+
+class Settings(NamedTuple):
+    server: str
+    loads: list[str]
+    flags: str
+
+
+def parse_settings(text: str) -> Settings:
+    """From `SERVER[:LOAD,...]=FLAGS`."""
+    place, equals, flags = text.partition("=")
+    server, _, loads = place.partition(":")
+    if not equals or (server := contender_name(server)) not in SERVERS:
+        raise argparse.ArgumentTypeError(f"{text!r} does not begin with a server's name and =")
+    if unknown := set(loads.split(",")) - {"", *LOADS}:
+        raise argparse.ArgumentTypeError(f"there is no load {unknown.pop()!r}")
+    return Settings(
+        server, loads.split(",") if loads else list(LOADS), shlex.join(shlex.split(flags))
+    )
+
+
+def contender_name(word: str) -> str:
+    """A hyphen stands for a space, so that a name needs no quotes in a shell."""
+    return word.replace("-", " ")
+
+
+def flags_to_try(server: str, load: str, given: list[Settings]) -> list[str]:
+    chosen = [each.flags for each in given if each.server == server and load in each.loads]
+    return chosen or [BEST[server][load]]
+
+
+def llama_command(program: str, gguf: str, threads: int, flags: str) -> list[str]:
+    # Requests come in prefix order, so a prompt that has left its slot is not needed again.
+    return _command(program, ["-m", gguf, "-t", threads, "--cache-ram", 0], {}, flags)
+
+
+def vllm_command(program: str, model: str, dtype: str, threads: int, flags: str) -> list[str]:
+    words: list[object] = ["serve", model, "--dtype", dtype, "--max-model-len", 4608]
+    words += ["--generation-config", "vllm"]  # Or a model's file could set top_k and top_p.
+    words += ["--enable-prompt-tokens-details", "--disable-log-stats"]
+    variables = {
+        "OMP_NUM_THREADS": threads,
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Or it keeps a core back from the model.
+        "VLLM_CPU_KVCACHE_SPACE": 2,
+        "VLLM_NO_USAGE_STATS": 1,
+        "VLLM_HOST_IP": HOST,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    return _command(program, words, variables, flags)
+
+
+def _command(
+    program: str, common: list[object], variables: dict[str, object], flags: str
+) -> list[str]:
+    """`flags` come last, where they outrank. As in a shell, they may begin with `NAME=VALUE`."""
+    words = shlex.split(flags)
+    own = list(takewhile(re.compile(r"\w+=").match, words))
+    environment = [f"{name}={value}" for name, value in variables.items()] + own
+    return ["env", *environment, *shlex.split(program), *map(str, common), *words[len(own) :]]
