@@ -5,7 +5,7 @@ import torch
 from worker.engine.engine import PagedEngine
 from worker.engine.overlap import OverlappedEngine
 from worker.engine.pipelined import Pipeline, PipelinedEngine
-from worker.engine.sampling.gumbel import sample_tokens
+from worker.engine.sampling.sampler import compile_kernels
 from worker.engine.scheduler import Limits
 from worker.model.cuda.runner import CudaRunner
 from worker.model.preparation import GPU_LOGIT_ROWS, GPU_SEQUENCES, GPU_STEP_TOKENS
@@ -20,9 +20,7 @@ LIMITS = {
 def start_engine(
     runner: StepRunner, device: torch.device, pipeline: Pipeline | None = None
 ) -> PagedEngine:
-    # The probe has compiled the attention kernels, and this compiles the last one.
-    logits = torch.zeros(1, 2, device=device)
-    sample_tokens(logits, keys=logits.long())
+    compile_kernels(device)  # The sampler's. The probe has compiled the model's.
     limits = LIMITS[device.type]
     if pipeline:
         return PipelinedEngine(runner, limits, pipeline)

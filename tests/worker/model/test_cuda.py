@@ -16,7 +16,7 @@ from tests import ROOT
 from tests.worker.engines import CPU, generate, load, stock_greedy
 from worker.engine.block_pool import BlockPool
 from worker.engine.plan import Plan
-from worker.engine.sampling import gumbel
+from worker.engine.sampling import gumbel, sampler
 from worker.engine.sequence import Sampling, Sequence
 from worker.engine.startup import start_engine
 from worker.model import preparation
@@ -74,7 +74,7 @@ def test_the_kernels_compile_for_ampere_and_hopper():
 
 def serve_on_the_cuda_path(folder, monkeypatch):
     """On a CPU, outside the interpreter, no Triton kernel can start."""
-    for module in (preparation, gumbel):
+    for module in (preparation, gumbel, sampler):
         monkeypatch.setattr(module, "takes_cuda_path", lambda device: True)
     monkeypatch.setattr(gumbel, "device_kernel", gumbel.device_kernel.__wrapped__)
     runner = preparation.prepare_runner(

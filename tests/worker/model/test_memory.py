@@ -11,8 +11,9 @@ from transformers import AutoConfig
 from inferq.protocol.worker_options import Stage, WorkerOptions
 from tests.tiny_models import CONTEXT_LENGTH, save_tiny_model
 from tests.worker.backends.direct import complete, make_backend
+from tests.worker.engine.test_sampler import sample_as_a_gpu_without_triton
 from tests.worker.engines import CPU
-from worker.engine.sampling import gumbel, sampler
+from worker.engine.sampling import sampler
 from worker.engine.sequence import Sampling, Sequence
 from worker.engine.startup import LIMITS
 from worker.model import preparation
@@ -219,8 +220,7 @@ class PeakBytes(TorchDispatchMode):
 
 
 def test_the_memory_left_for_sampling_holds_its_worst_case(monkeypatch):
-    for module in (gumbel, sampler):
-        monkeypatch.setattr(module, "sample_tokens", gumbel.sample_with_torch)
+    sample_as_a_gpu_without_triton(monkeypatch)
     settings = {"max_tokens": 9, "top_p": 0.01, "top_k": 3000, "min_p": 1e-9, "top_logprobs": 5}
     temperatures = [0, *[1] * 31]
     sequences = [

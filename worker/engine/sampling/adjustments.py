@@ -5,11 +5,25 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from worker.engine.sampling import cpu
 from worker.engine.sequence import ConstraintError, Sequence
+from worker.model.load.devices import takes_cuda_path
 from worker.model.transfer import to_device
 
 _LARGEST = 1e30
 """An extreme penalty leaves logits finite, so that only a ban is ever minus infinity."""
+
+
+def needs_adjusting(sequence: Sequence) -> bool:
+    sampling = sequence.sampling
+    return bool(
+        sampling.repetition_penalty != 1
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sampling.logit_bias
+        or sequence.generated < sampling.min_tokens
+        or sequence.constraint
+    )
 
 
 def adjust(logits: Tensor, sequence: Sequence) -> None:
@@ -47,5 +61,9 @@ def _constrain(logits: Tensor, sequence: Sequence, too_early: list[int]) -> None
     banned[too_early] = True
     # Where only a stop token may follow, the constraint outranks `min_tokens`.
     banned = ~allowed if banned.all() else banned
-    if banned.any():  # A thought with a budget has a constraint that mostly bans nothing.
+    if not banned.any():  # A thought with a budget has a constraint that mostly bans nothing.
+        return
+    if takes_cuda_path(logits.device):
         logits.masked_fill_(to_device(banned, logits.device), -torch.inf)
+    else:
+        cpu.ban(logits, banned)

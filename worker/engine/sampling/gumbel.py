@@ -12,6 +12,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from worker.engine.sampling import cpu
 from worker.engine.sequence import Sequence
 from worker.model.cuda.runner import works
 from worker.model.load.devices import takes_cuda_path
@@ -29,11 +30,7 @@ def sample_tokens(logits: Tensor, keys: Tensor) -> Tensor:
     """One token a row from softmax(logits). logits: [rows, vocabulary]; keys: [rows, 2]"""
     if takes_cuda_path(logits.device):
         return (device_kernel(logits.device) or sample_with_torch)(logits, keys)
-    from worker.model.cpu.kernels import gumbel  # A GPU machine need not have numba.
-
-    tokens = torch.empty(len(logits), dtype=torch.int64)
-    gumbel.sample_tokens(tokens.numpy(), logits.contiguous().numpy(), keys.contiguous().numpy())
-    return tokens
+    return cpu.sample(logits, [(1, 0, 1, 0)] * len(logits), keys)
 
 
 def sample_with_torch(logits: Tensor, keys: Tensor) -> Tensor:
@@ -49,9 +46,9 @@ def sample_nucleus(logits: Tensor, probabilities: Tensor, keys: Tensor, top_p: T
     A winner outside the nucleus rules out itself and everything less likely. The same noise then
     picks again, which halves what is left on average and ends at the nucleus's own winner.
     """
-    if takes_cuda_path(logits.device) and (kernel := device_kernel(logits.device)):
+    if kernel := device_kernel(logits.device):
         return kernel(logits, keys, probabilities, top_p)
-    return _narrow_to_nucleus(sample_tokens, logits, probabilities, keys, top_p)
+    return _narrow_to_nucleus(logits, probabilities, keys, top_p)
 
 
 @cache
@@ -72,19 +69,15 @@ def _check_kernel(device: torch.device) -> None:
     keys = torch.randint(2**32, (4, 2), generator=generator).to(device)
     probabilities, top_p = logits.softmax(-1), torch.tensor([0.05, 0.3, 0.9, 1], device=device)
     got = [kernel(logits, keys), kernel(logits, keys, probabilities, top_p)]
-    narrowed = _narrow_to_nucleus(sample_with_torch, logits, probabilities, keys, top_p)
+    narrowed = _narrow_to_nucleus(logits, probabilities, keys, top_p)
     if not all(map(torch.equal, got, [sample_with_torch(logits, keys), narrowed])):
         raise ArithmeticError("the kernel samples other tokens")
 
 
 def _narrow_to_nucleus(
-    sample: Callable[[Tensor, Tensor], Tensor],
-    logits: Tensor,
-    probabilities: Tensor,
-    keys: Tensor,
-    top_p: Tensor,
+    logits: Tensor, probabilities: Tensor, keys: Tensor, top_p: Tensor
 ) -> Tensor:
-    tokens = sample(logits, keys)
+    tokens = sample_with_torch(logits, keys)
     rows = torch.arange(len(logits), device=logits.device)
     while True:
         likelier = logits > logits.gather(1, tokens[rows, None])
@@ -94,7 +87,7 @@ def _narrow_to_nucleus(
             return tokens
         rows, probabilities = rows[outside], probabilities[outside]
         logits = logits[outside].masked_fill_(~likelier[outside], -torch.inf)
-        tokens[rows] = sample(logits, keys[rows])
+        tokens[rows] = sample_with_torch(logits, keys[rows])
 
 
 def _mix(bits: Tensor) -> Tensor:

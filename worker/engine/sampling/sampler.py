@@ -8,14 +8,25 @@ import torch
 from torch import Tensor
 
 from worker.engine.labels import Node
-from worker.engine.sampling.adjustments import adjust
+from worker.engine.sampling import cpu
+from worker.engine.sampling.adjustments import adjust, needs_adjusting
 from worker.engine.sampling.gumbel import noise_key, sample_nucleus, sample_tokens
 from worker.engine.score import Score
-from worker.engine.sequence import Sequence
+from worker.engine.sequence import Sampling, Sequence
+from worker.model.load.devices import takes_cuda_path
 from worker.model.transfer import Download, to_device
 
 _MIN_TEMPERATURE = 1e-6
 """Below this temperature sampling is greedy to within float32's rounding."""
+
+
+def compile_kernels(device: torch.device) -> None:
+    """So that no request waits for a compiler."""
+    logits = torch.zeros(1, 2, device=device)
+    sample_tokens(logits, keys=logits.long())
+    if not takes_cuda_path(device):
+        fill_scores(logits, [Score(token=0, width=1)])
+        cpu.ban(logits[0], logits[0].bool().numpy())
 
 
 def extend(sequences: list[Sequence], logits: Tensor) -> None:
@@ -35,7 +46,8 @@ class PendingTokens:
         self.scores = {sequences[row]: sequences[row].new_score(0) for row in rows}
         if rows:
             scored = to_device(rows, logits.device)
-            unchanged = logits[scored]  # A copy, since sampling overwrites the logits.
+            is_written = takes_cuda_path(logits.device) or any(map(needs_adjusting, sequences))
+            unchanged = logits[scored] if is_written or len(rows) < len(logits) else logits
         self.tokens = sample(logits, sequences)
         if rows:
             self._scoring = _start_scores(unchanged, self.tokens[scored], [*self.scores.values()])
@@ -54,22 +66,32 @@ class PendingTokens:
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """logits: [sequences, vocabulary] in float32, which this overwrites."""
-    for row, sequence in zip(logits, sequences, strict=True):
-        adjust(row, sequence)
+    """logits: [sequences, vocabulary] in float32, which a GPU or an adjustment overwrites."""
+    for row, sequence in enumerate(sequences):
+        if needs_adjusting(sequence):
+            adjust(logits[row], sequence)
     rows = [
         row for row, each in enumerate(sequences) if each.sampling.temperature >= _MIN_TEMPERATURE
     ]
+    if not takes_cuda_path(logits.device):
+        if not rows:  # numpy's argmax is vectorised, and torch's is not on a CPU.
+            return torch.from_numpy(logits.numpy().argmax(-1))
+        settings = [_cpu_settings(each.sampling, logits.shape[1]) for each in sequences]
+        return cpu.sample(logits, settings, torch.tensor(list(map(noise_key, sequences))))
     if len(rows) == len(sequences):
         return _sample_with_temperature(logits, sequences)
-    # numpy's argmax is vectorised, and torch's is not on a CPU.
-    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    tokens = logits.argmax(-1)
     if rows:
         random_rows = to_device(rows, logits.device)
         tokens[random_rows] = _sample_with_temperature(
             logits[random_rows], [sequences[row] for row in rows]
         )
     return tokens
+
+
+def _cpu_settings(sampling: Sampling, vocabulary: int) -> cpu.Settings:
+    temperature = sampling.temperature if sampling.temperature >= _MIN_TEMPERATURE else 0
+    return temperature, min(sampling.top_k, vocabulary), sampling.top_p, sampling.min_p
 
 
 def _sample_with_temperature(logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -108,15 +130,26 @@ def label_logprobs(logits: Tensor, nodes: list[Node]) -> list[list[float]]:
     """Those of each node's tokens. logits: [nodes, vocabulary], as the model gave them."""
     pairs = [(row, token) for row, node in enumerate(nodes) for token in node.tokens]
     rows, tokens = to_device(pairs, logits.device).T
-    values = iter(logits.log_softmax(-1)[rows, tokens].tolist())
+    values = iter(_logprobs_at(logits, rows, tokens, 0)[0].tolist())
     return [list(islice(values, len(node.tokens))) for node in nodes]
 
 
 def _start_scores(logits: Tensor, tokens: Tensor, scores: list[Score]) -> Download:
     """Queue the logprobs of `tokens` [scores] on the device, and do not wait for them."""
+    width = min(max(score.width for score in scores), logits.shape[1])
+    rows = torch.arange(len(scores), device=logits.device)
+    return Download(tokens, *_logprobs_at(logits, rows, tokens, width))
+
+
+def _logprobs_at(
+    logits: Tensor, rows: Tensor, tokens: Tensor, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of the `tokens` in `rows`, each row's `width` likeliest tokens, and theirs."""
+    if not takes_cuda_path(logits.device):
+        return cpu.logprobs_at(logits, rows, tokens, width)
     logprobs = logits.log_softmax(-1)
-    top = logprobs.topk(min(max(score.width for score in scores), logits.shape[1]))
-    return Download(tokens, logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values)
+    top = logprobs.topk(width)
+    return logprobs[rows, tokens], top.indices, top.values
 
 
 def _finish_scores(started: Download, scores: list[Score]) -> None:
