@@ -72,6 +72,10 @@ class Step:
     The first is the block's own number. With no rows, block `b` has the pages from `b * groups`.
     """
 
+    def order_by_prefix(self) -> Indices:
+        """The sequences, so that those whose tables begin with the same blocks are neighbours."""
+        return np.lexsort(self.block_tables.T[::-1])
+
 
 def image_runs(tokens: list[int], placeholder: int, images: list[PromptImage]) -> list[ImageRun]:
     """Deals a prompt's placeholders to its images in order. Text may part an image's tiles."""

@@ -1,59 +1,59 @@
 """Paged attention on the compiled CPU kernels, in float32 or bfloat16."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
 from worker.model.cpu.kernels import attention as kernels
+from worker.model.cpu.kernels import kv_pool
 from worker.model.cpu.kernels.simd import Array, as_array, as_tensor, empty
+from worker.model.cpu.kernels.tiles import MULTIPLIES_BFLOAT16
 from worker.model.reach import Reach
 from worker.model.step import BLOCK_SIZE, Step
 
-assert BLOCK_SIZE == kernels.BLOCK_SIZE
+assert BLOCK_SIZE == kv_pool.BLOCK_SIZE
 
 _NO_SINKS = np.empty(0, np.float32)
+_CACHE_LINE = 64
 
 
 class CpuAttention(PagedAttention):
     @staticmethod
     def block_sizes(shape: LayerShape) -> tuple[int, int]:
-        key, value = kernels.head_blocks.py_func(shape.key_size, shape.value_size)
+        key, value = kv_pool.head_blocks.py_func(shape.key_size, shape.value_size)
         return shape.kv_heads * key, shape.kv_heads * value
 
     @staticmethod
     def empty(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         # Left untouched, so that a block takes memory only once it is used.
-        return as_tensor(empty((rows, size), dtype))
+        return as_tensor(_aligned(rows, size, dtype))
 
     def _use_pools(
         self, shapes: list[LayerShape], keys: list[Tensor], values: list[Tensor]
     ) -> None:
         self._shapes = shapes
-        self._keys = [as_array(pool, self._dtype) for pool in keys]
-        self._values = [as_array(pool, self._dtype) for pool in values]
+        self._keys = [as_array(pool, pool.dtype) for pool in keys]
+        self._values = [as_array(pool, pool.dtype) for pool in values]
+        self._scratches: dict[tuple[int, ...], tuple[Array, Array, int]] = {}
 
     def begin(self, step: Step) -> None:
-        self._step = step
-        self._sequences = np.repeat(np.arange(len(step.block_tables)), np.diff(step.starts))
-        self._threads = torch.get_num_threads()
-        self._tasks_by_group: dict[int, Array] = {}
-        self._firsts_by_reach: dict[Reach, Array] = {}
+        self._step, self._threads = step, torch.get_num_threads()
+        self._order = step.order_by_prefix()
+        self._plans: dict[tuple[int, LayerShape, Reach], tuple[Array | int, ...]] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
         step, new = self._step, (as_array(key, self._dtype), as_array(value, self._dtype))
-        kernels.write_pool(self._keys[layer], self._values[layer], *new, step.slots, step.copies)
+        pool = self._keys[layer], self._values[layer]
+        kv_pool.write_pool(*pool, *new, step.slots, step.copies, self._threads)
 
     def read(self, layer: int, query: Tensor, scoring: Scoring) -> Tensor:
-        step, shape, reach = self._step, self._shapes[layer], scoring.reach
-        tokens, heads, _ = query.shape
-        group = heads // shape.kv_heads
-        if group not in self._tasks_by_group:
-            self._tasks_by_group[group] = kernels.split_into_tasks(
-                self._sequences, step.block_tables, group, self._threads
-            )
-        if reach not in self._firsts_by_reach:
-            self._firsts_by_reach[reach] = reach.first_seen(step.positions)
+        (tokens, heads, _), shape = query.shape, self._shapes[layer]
+        kind = heads, shape, scoring.reach
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(*kind)
         out = empty((tokens, heads, shape.value_size), self._dtype)
         kernels.attend(
             out,
@@ -61,14 +61,39 @@ class CpuAttention(PagedAttention):
             self._keys[layer],
             self._values[layer],
             shape.kv_heads,
-            self._tasks_by_group[group],
-            self._sequences,
-            self._firsts_by_reach[reach],
-            step.positions,
-            step.block_tables,
+            *self._plans[kind],
             float(scoring.scale),
             float(scoring.softcap or 0),
             _NO_SINKS if scoring.sinks is None else as_array(scoring.sinks, torch.float32),
-            self._threads,
         )
         return as_tensor(out)
+
+    def _plan(self, heads: int, shape: LayerShape, reach: Reach) -> tuple[Array | int, ...]:
+        step, threads, group = self._step, self._threads, heads // shape.kv_heads
+        # The fewest parts of a head that can be dealt out evenly.
+        parts = threads // math.gcd(threads, shape.kv_heads)
+        layout = step.starts, reach.first_seen(step.positions), step.positions, step.block_tables
+        rows, stride = kernels.scratch_shape(group, shape.key_size, shape.value_size)
+        if (threads, rows, stride) not in self._scratches:
+            spaces = _aligned(threads, rows * stride, torch.float32)
+            is_narrow = MULTIPLIES_BFLOAT16 and self._dtype is torch.bfloat16
+            operands = spaces.view(np.uint16) if is_narrow else spaces
+            self._scratches[threads, rows, stride] = spaces, operands, stride
+        plan = kernels.plan_reads(self._order, *layout, group, parts)
+        return *plan, *self._scratches[threads, rows, stride]
+
+
+class NarrowCpuAttention(CpuAttention):
+    """With its pool in bfloat16, whatever the model's dtype. A decoding step reads half as much."""
+
+    @staticmethod
+    def empty(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return CpuAttention.empty(rows, size, torch.bfloat16, device)
+
+
+def _aligned(rows: int, size: int, dtype: torch.dtype) -> Array:
+    """A vector that straddles two cache lines takes twice as long to load."""
+    flat = empty((rows * size + _CACHE_LINE,), dtype)
+    return flat[-flat.ctypes.data % _CACHE_LINE // flat.itemsize :][: rows * size].reshape(
+        rows, size
+    )

@@ -44,7 +44,7 @@ def multiply_pairs(
 
     Each matrix is (array, index of its first element, row stride), and `shape` is (rows, depth / 2)
     with 1 <= rows <= TILE_ROWS. `out` is float32. A row of `right` holds two terms of each sum, as
-    `packed_index` places them. Iteration `i` also prefetches the first cache line of rows `2i`
+    `packed_index` places them. Iteration `i` also prefetches PANEL elements of rows `2i`
     and `2i + 1` of the matrix `prefetch`.
     """
 
@@ -56,7 +56,9 @@ def multiply_pairs(
         def body(index: Any, sums: list[Any]) -> Any:
             first = builder.shl(index, _INT64(1))
             for term in range(2):
-                _prefetch(builder, prefetch_rows(builder.add(first, _INT64(term))))
+                row = prefetch_rows(builder.add(first, _INT64(term)))
+                for offset in range(0, PANEL, 512 // prefetch[0].dtype.bitwidth):
+                    _prefetch(builder, builder.gep(row, [_INT64(offset)]))
             if native:
                 return _add_dot_products(builder, sums, lefts, first, rights(index))
             for term in range(2):
