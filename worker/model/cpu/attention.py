@@ -1,4 +1,7 @@
-"""Paged attention on the compiled CPU kernels, in float32 or bfloat16."""
+"""Paged attention on the compiled CPU kernels, in float32 or bfloat16.
+
+The pool's dtype need not be that of the queries, which the result takes.
+"""
 
 import math
 
@@ -9,7 +12,7 @@ from torch import Tensor
 from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
 from worker.model.cpu.kernels import attention as kernels
 from worker.model.cpu.kernels import kv_pool
-from worker.model.cpu.kernels.simd import Array, as_array, as_tensor, empty
+from worker.model.cpu.kernels.simd import Array, aligned, as_array, as_tensor, empty
 from worker.model.cpu.kernels.tiles import MULTIPLIES_BFLOAT16
 from worker.model.reach import Reach
 from worker.model.step import BLOCK_SIZE, Step
@@ -17,7 +20,6 @@ from worker.model.step import BLOCK_SIZE, Step
 assert BLOCK_SIZE == kv_pool.BLOCK_SIZE
 
 _NO_SINKS = np.empty(0, np.float32)
-_CACHE_LINE = 64
 
 
 class CpuAttention(PagedAttention):
@@ -28,15 +30,14 @@ class CpuAttention(PagedAttention):
 
     @staticmethod
     def empty(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        # Left untouched, so that a block takes memory only once it is used.
-        return as_tensor(_aligned(rows, size, dtype))
+        return as_tensor(aligned((rows, size), dtype))
 
     def _use_pools(
         self, shapes: list[LayerShape], keys: list[Tensor], values: list[Tensor]
     ) -> None:
         self._shapes = shapes
-        self._keys = [as_array(pool, pool.dtype) for pool in keys]
-        self._values = [as_array(pool, pool.dtype) for pool in values]
+        self._keys = [as_array(pool, self._dtype) for pool in keys]
+        self._values = [as_array(pool, self._dtype) for pool in values]
         self._scratches: dict[tuple[int, ...], tuple[Array, Array, int]] = {}
 
     def begin(self, step: Step) -> None:
@@ -45,7 +46,7 @@ class CpuAttention(PagedAttention):
         self._plans: dict[tuple[int, LayerShape, Reach], tuple[Array | int, ...]] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
-        step, new = self._step, (as_array(key, self._dtype), as_array(value, self._dtype))
+        step, new = self._step, (as_array(key, key.dtype), as_array(value, value.dtype))
         pool = self._keys[layer], self._values[layer]
         kv_pool.write_pool(*pool, *new, step.slots, step.copies, self._threads)
 
@@ -54,10 +55,10 @@ class CpuAttention(PagedAttention):
         kind = heads, shape, scoring.reach
         if kind not in self._plans:
             self._plans[kind] = self._plan(*kind)
-        out = empty((tokens, heads, shape.value_size), self._dtype)
+        out = empty((tokens, heads, shape.value_size), query.dtype)
         kernels.attend(
             out,
-            as_array(query, self._dtype),
+            as_array(query, query.dtype),
             self._keys[layer],
             self._values[layer],
             shape.kv_heads,
@@ -75,25 +76,9 @@ class CpuAttention(PagedAttention):
         layout = step.starts, reach.first_seen(step.positions), step.positions, step.block_tables
         rows, stride = kernels.scratch_shape(group, shape.key_size, shape.value_size)
         if (threads, rows, stride) not in self._scratches:
-            spaces = _aligned(threads, rows * stride, torch.float32)
+            spaces = aligned((threads, rows * stride), torch.float32)
             is_narrow = MULTIPLIES_BFLOAT16 and self._dtype is torch.bfloat16
             operands = spaces.view(np.uint16) if is_narrow else spaces
             self._scratches[threads, rows, stride] = spaces, operands, stride
         plan = kernels.plan_reads(self._order, *layout, group, parts)
         return *plan, *self._scratches[threads, rows, stride]
-
-
-class NarrowCpuAttention(CpuAttention):
-    """With its pool in bfloat16, whatever the model's dtype. A decoding step reads half as much."""
-
-    @staticmethod
-    def empty(rows: int, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return CpuAttention.empty(rows, size, torch.bfloat16, device)
-
-
-def _aligned(rows: int, size: int, dtype: torch.dtype) -> Array:
-    """A vector that straddles two cache lines takes twice as long to load."""
-    flat = empty((rows * size + _CACHE_LINE,), dtype)
-    return flat[-flat.ctypes.data % _CACHE_LINE // flat.itemsize :][: rows * size].reshape(
-        rows, size
-    )

@@ -1,24 +1,20 @@
 """Layers with state on the compiled CPU kernels."""
 
-from math import prod
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from worker.model.cpu.kernels import state as kernels
-from worker.model.cpu.kernels.simd import Array, as_array, as_tensor, empty
+from worker.model.cpu.kernels.simd import aligned, as_array, as_tensor, empty
 from worker.model.cpu.kernels.tiles import PANEL
 from worker.model.state.interface import Gates, PagedState, StateShape
 from worker.model.step import Step
-
-_LINE_FLOATS = 16
 
 
 class CpuState(PagedState):
     def __init__(self, shapes: list[StateShape], slots: int, device: torch.device) -> None:
         self._slots = slots
-        self._pools = [_aligned((slots, *_layout(shape))) for shape in shapes]
+        self._pools = [aligned((slots, *_layout(shape)), torch.float32) for shape in shapes]
 
     @classmethod
     def slot_bytes(cls, shapes: list[StateShape]) -> int:
@@ -56,13 +52,6 @@ def _layout(shape: StateShape) -> StateShape:
         return shape
     heads, key_size, value_size = shape
     return heads, -(-value_size // PANEL), key_size, PANEL
-
-
-def _aligned(shape: tuple[int, ...]) -> Array:
-    """On a cache line, and untouched, so that a slot takes memory only once it is used."""
-    memory = empty((prod(shape) + _LINE_FLOATS,), torch.float32)
-    first = -memory.ctypes.data // memory.itemsize % _LINE_FLOATS
-    return memory[first : first + prod(shape)].reshape(shape)
 
 
 def _strided(rows: Tensor) -> kernels.Rows:

@@ -3,6 +3,7 @@
 bfloat16 tensors reach the kernels as arrays of uint16. All arithmetic is in float32.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,12 @@ def as_tensor(array: Array) -> torch.Tensor:
 def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
     """numpy makes a small array sooner than torch does, and asks for huge pages for a large one."""
     return np.empty(shape, np.uint16 if dtype is torch.bfloat16 else np.float32)
+
+
+def aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+    """`empty` on a cache line, so that no vector straddles two. It takes no memory until used."""
+    memory = empty((math.prod(shape) + 64,), dtype)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][: math.prod(shape)].reshape(shape)
 
 
 def share_torch_threads() -> None:
