@@ -4,11 +4,9 @@ import re
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from benchmarks.timing import Reply, Timing, checked_timing
 from benchmarks.workloads import Body, warm_up, write_batch
@@ -17,12 +15,7 @@ from inferq.client import Client
 from inferq.protocol.worker_options import WorkerOptions
 from inferq.runs.local_worker import LocalWorker
 from inferq.runs.targets import private_target
-from inferq.runs.waiting import POLL_SECONDS
-
-_CHECK_SECONDS = 0.01
-_LONGEST_POLL_SECONDS = 0.5
-_LATENESS = 0.005
-"""How late the end of a long run may be seen, as a part of its time."""
+from inferq.runs.waiting import POLL_SECONDS, look_again
 
 
 class Product:
@@ -74,30 +67,12 @@ def _answer_batch(
 
 
 def run_batch(client: Client, file: Path, workers: Sequence[LocalWorker]) -> list[dict]:
-    processes = [psutil.Process(worker.pid) for worker in workers]
-    # A worker that has started an engine rests all along, while the engine computes.
-    processes += [child for process in processes for child in process.children(recursive=True)]
     start = time.perf_counter()
     batch = client.create_batch(client.upload(file).id)
     while not batch.ended:
-        # Frequent polls would take CPU time from the workers, and rare ones would miss the end.
-        # So ask twice a second, as `inferq run` does, and also whenever the workers rest.
-        asked = time.perf_counter()
-        while time.perf_counter() - asked < _LONGEST_POLL_SECONDS:
-            time.sleep(max(_CHECK_SECONDS, (asked - start) * _LATENESS))
-            if not any(map(_is_computing, processes)):
-                break
         require_alive(workers)
-        batch = client.batch(batch.id)
+        batch = look_again(client, batch, time.perf_counter() - start)  # As `inferq run` does.
     return list(client.results(batch.id))
-
-
-def _is_computing(process: psutil.Process) -> bool:
-    """In any thread. psutil's status is only the main thread's."""
-    with suppress(OSError):  # A thread has just ended.
-        threads = Path(f"/proc/{process.pid}/task").iterdir()
-        return any(b") R " in (thread / "stat").read_bytes() for thread in threads)
-    return False
 
 
 def require_alive(workers: Sequence[LocalWorker]) -> None:

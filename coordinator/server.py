@@ -49,7 +49,10 @@ class Settings:
     allow_no_keys: bool = False
     """Serve beyond loopback even though no API key exists."""
     private_key: str | None = field(default=None, repr=False)
-    """If given, only its holder and this process's own workers are let in."""
+    """If given, only its holder and this process's own workers are let in.
+
+    No other process may then use the database.
+    """
     data_dir: Path
     database_url: str | None = field(default=None, repr=False)
     """By default, a SQLite file in `data_dir`."""
@@ -109,7 +112,10 @@ class Coordinator:
             )
             stack.callback(store.close)
             check_exposure(store, settings.host, settings.allow_no_keys)
-            wakeups = Wakeups(partial(find_changes, store.database))
+            # No other process writes to a private one's database, and it shares its cores with a
+            # worker, whose kernels all wait while one of their threads is interrupted.
+            is_private = settings.private_key is not None
+            wakeups = Wakeups(None if is_private else partial(find_changes, store.database))
             store.subscribe(wakeups.deliver)
             addresses = Addresses(settings.webhook_url, settings.webhook_allow)
             app = create_app(
@@ -120,7 +126,8 @@ class Coordinator:
 
             launchers = config and Launchers(store, config, settings.data_dir, _secrets(settings))
             hand_over = _use_redis(stack, store, wakeups, settings.redis_url)
-            chores = Chores(store, _own_chores(stack, store, addresses, settings), hand_over)
+            own_chores = _own_chores(stack, store, addresses, settings)
+            chores = Chores(store, own_chores, hand_over, math.inf if is_private else 1.0)
             stack.enter_context(chores.running())
             stack.enter_context(_serve_http(app, wakeups, listener))
             if launchers:  # Last, so that its workers have a server to hand their work back to.

@@ -223,8 +223,10 @@ class Client(_Connection):
         path = _path("batches", id) + "/retry"
         return self._create(Batch, path, idempotency_key, timeout=_COPY_TIMEOUT)
 
-    def batch(self, id: str) -> Batch:
-        return self._call(Batch, "GET", _path("batches", id))
+    def batch(self, id: str, *, wait: float = 0) -> Batch:
+        """`wait` holds the reply for up to that many seconds (30 at most), until the batch ends."""
+        query = {"wait": f"{wait:.3f}"} if wait else None
+        return self._call(Batch, "GET", _path("batches", id), params=query)
 
     def batches(self, *, own: bool = False) -> Iterator[Batch]:
         """Newest first. `own` leaves out other users' batches, which an admin's key sees."""

@@ -50,6 +50,7 @@ class Chores:
         store: Store,
         own_steps: Sequence[ChoreStep] = (),
         hand_over: Callable[[], bool] = lambda: False,
+        longest_pause: float = 1.0,
     ) -> None:
         """`hand_over` offers the common steps to another process, and says whether one is on it."""
         self._own_steps = [
@@ -60,7 +61,7 @@ class Chores:
         ]
         self._all_steps = [*self._own_steps, *common_steps(store)]
         self._hand_over = hand_over
-        self._idle_seconds = min(1.0, store.lease_seconds / 4)
+        self._idle_seconds = min(longest_pause, store.lease_seconds / 4)
         self._woken = threading.Event()
         self._stopping = threading.Event()
         store.subscribe(self._on_events)
@@ -87,4 +88,4 @@ class Chores:
             steps = self._own_steps if attempt(self._hand_over) else self._all_steps
             if True not in [attempt(step) for step in steps]:
                 self._woken.wait(self._idle_seconds)
-                self._woken.clear()
+            self._woken.clear()  # The round that follows answers every event so far.

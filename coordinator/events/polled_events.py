@@ -23,7 +23,7 @@ async def poll_database(
     while True:
         await asyncio.sleep(POLL_SECONDS)
         watched = watchlist()
-        if not watched.jobs and not watched.workers:
+        if not (watched.jobs or watched.batches or watched.workers):
             return
         try:
             wake(await asyncio.to_thread(find_changes, watched))

@@ -154,5 +154,6 @@ def decode(message: bytes) -> tuple[str, Events]:
         new_jobs=Counter(fields["new_jobs"]),
         workers=set(fields["workers"]),
         links=set(fields.get("links", ())),
+        ended_batches=set(fields.get("ended_batches", ())),
         chores=fields["chores"],
     )

@@ -47,7 +47,8 @@ class _WaiterGroups(Generic[_Key, _Waiter]):
 class Wakeups:
     """`deliver` and `close` may be called on any thread; the rest belongs to the event loop."""
 
-    def __init__(self, find_changes: Callable[[Watchlist], Events]) -> None:
+    def __init__(self, find_changes: Callable[[Watchlist], Events] | None) -> None:
+        """With no `find_changes`, every event must come through `deliver`."""
         self._find_changes = find_changes
         self._polling: asyncio.Task[None] | None = None
         self._waiters: set[Waiter] = set()
@@ -55,6 +56,7 @@ class Wakeups:
         self._loop: asyncio.AbstractEventLoop | None = None
         self.closed = False
         self._by_job = _WaiterGroups[str, Waiter]()
+        self._by_batch = _WaiterGroups[str, Waiter]()
         self._by_stream = _WaiterGroups[str, StreamWaiter]()
         self._by_worker = _WaiterGroups[str, Waiter]()
         self._by_link = _WaiterGroups[str, Waiter]()
@@ -76,6 +78,12 @@ class Wakeups:
     def for_job(self, job_id: str, receive: Receive) -> Iterator[Waiter]:
         """A waiter that is woken when the job ends."""
         with self._register(Waiter(receive)) as waiter, self._by_job.join(job_id, waiter):
+            yield waiter
+
+    @contextmanager
+    def for_batch(self, batch_id: str, receive: Receive) -> Iterator[Waiter]:
+        """A waiter that is woken when the batch ends."""
+        with self._register(Waiter(receive)) as waiter, self._by_batch.join(batch_id, waiter):
             yield waiter
 
     @contextmanager
@@ -113,7 +121,7 @@ class Wakeups:
     @contextmanager
     def _register(self, waiter: _Waiter) -> Iterator[_Waiter]:
         self._loop = asyncio.get_running_loop()
-        if self._polling is None or self._polling.done():
+        if self._find_changes and (self._polling is None or self._polling.done()):
             self._polling = asyncio.create_task(
                 poll_database(self._watchlist, self._find_changes, self._wake)
             )
@@ -136,6 +144,7 @@ class Wakeups:
             | {job_id: waiter.attempt for job_id, group in streamed for waiter in group},
             workers={id: self._lease_counts[poll] for id, group in polling for poll in group},
             idle=list(self._idle.by_key),
+            batches=list(self._by_batch.by_key),
         )
 
     def _wake(self, events: Events) -> None:
@@ -144,6 +153,7 @@ class Wakeups:
                 stream.collect(chunks)
         for groups, keys in (
             (self._by_job, events.ended_jobs),
+            (self._by_batch, events.ended_batches),
             (self._by_stream, events.ended_jobs | events.returned_jobs),
             (self._by_worker, events.workers),
             (self._by_link, events.links),

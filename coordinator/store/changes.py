@@ -12,11 +12,13 @@ from coordinator.store.db.events import Events
 from coordinator.store.db.ids import is_id
 from coordinator.store.queue.queues import IS_OPEN, meets_needs
 from coordinator.store.queue.streams import StreamState
-from coordinator.store.schema import DbRow, jobs, queues, workers
+from coordinator.store.schema import DbRow, batches, jobs, queues, workers
+from inferq.protocol.records import ENDED_BATCH_STATUSES
 
 _IDS_PER_STATEMENT = 10_000
 
 _JOBS = select(jobs.c.id, jobs.c.status, jobs.c.attempts)
+_ENDED_BATCHES = select(batches.c.id).where(batches.c.status.in_(ENDED_BATCH_STATUSES))
 _LEASES = select(func.count()).where(jobs.c.worker_id == workers.c.id).scalar_subquery()
 _WORKERS = select(workers.c.id, workers.c.must_break, _LEASES.label("leases"))
 _WAITING = (
@@ -36,6 +38,8 @@ class Watchlist:
     """Workers that need not break, each with the number of leases that it holds."""
     idle: list[tuple[str, frozenset[str]]] = field(default_factory=list)
     """The models and capabilities for which no job is waiting."""
+    batches: list[str] = field(default_factory=list)
+    """Batches that have not ended."""
 
 
 def find_changes(database: Database, watched: Watchlist) -> Events:
@@ -48,6 +52,8 @@ def find_changes(database: Database, watched: Watchlist) -> Events:
                 events.ended_jobs.add(job.id)
             elif attempt and StreamState(job.status, job.attempts, 0).has_voided(attempt):
                 events.returned_jobs.add(job.id)
+        for batch in _rows(connection, _ENDED_BATCHES, batches.c.id, watched.batches):
+            events.ended_batches.add(batch.id)
         for worker in _rows(connection, _WORKERS, workers.c.id, watched.workers):
             if worker.must_break or worker.leases != watched.workers[worker.id]:
                 events.workers.add(worker.id)

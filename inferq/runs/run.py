@@ -30,7 +30,7 @@ from inferq.runs.reuse.keyed_spool import KeyedSpool
 from inferq.runs.summary import Summary
 from inferq.runs.targets import SharedTarget, StartCoordinator, Target, private_target
 from inferq.runs.trials.trial import Trial
-from inferq.runs.waiting import outlast_outage, pause_after
+from inferq.runs.waiting import look_again, outlast_outage, pause_after
 from inferq.terminal import say
 
 _ADVICE = "Run again to resume."
@@ -339,7 +339,11 @@ class _Run:
         target, models = self._target, self._spool.models
 
         def look() -> tuple[Batch, str | None]:
-            latest = target.client.batch(batch.id)
+            if self._trial:  # Its estimate needs looks that are frequent and evenly timed.
+                pause_after(self._seconds)
+                latest = target.client.batch(batch.id)
+            else:
+                latest = look_again(target.client, batch, self._seconds)
             return latest, None if latest.ended else target.obstacle(models, latest.waiting)
 
         self._last = batch
@@ -349,7 +353,6 @@ class _Run:
             self._trial.observe(in_rows(batch), None)
         with ProgressDisplay() as display:
             while not batch.ended:
-                pause_after(self._seconds)
                 counts = batch.request_counts
                 batch, obstacle = outlast_outage(look, _ADVICE)
                 now = time.monotonic()

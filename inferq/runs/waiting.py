@@ -17,6 +17,7 @@ OUTAGE_SECONDS = 60
 """How long a command that waits outlasts a silent coordinator, which is enough for a restart."""
 POLL_SECONDS = 0.1
 _LONGEST_POLL_SECONDS = 0.5
+_LONGEST_HOLD_SECONDS = 1.0
 
 _Answer = TypeVar("_Answer")
 
@@ -41,6 +42,16 @@ def pause_after(seconds_waited: float) -> None:
     time.sleep(min(max(POLL_SECONDS, seconds_waited / 10), _LONGEST_POLL_SECONDS))
 
 
+def look_again(client: Client, batch: Batch, seconds_waited: float) -> Batch:
+    """The batch as soon as it ends, or else when its progress is due to be shown again."""
+    seconds = min(max(POLL_SECONDS, 2 * seconds_waited), _LONGEST_HOLD_SECONDS)
+    due = time.monotonic() + seconds
+    batch = client.batch(batch.id, wait=seconds)
+    if not batch.ended:  # A coordinator of the first release answers at once.
+        time.sleep(max(0, due - time.monotonic()))
+    return batch
+
+
 def refresh(client: Client, record: Batch | Job) -> Batch | Job:
     return client.job(record.id) if isinstance(record, Job) else client.batch(record.id)
 
@@ -56,9 +67,15 @@ def wait_until_accepted(client: Client, source: Source, batch: Batch) -> Batch:
 
 def wait_for_end(client: Client, record: Batch | Job) -> Batch | Job:
     start = time.monotonic()
+
+    def look() -> Batch | Job:
+        if isinstance(record, Batch):
+            return look_again(client, record, time.monotonic() - start)
+        pause_after(time.monotonic() - start)
+        return client.job(record.id)
+
     with ProgressDisplay() as display:
         while not record.ended:
             display.show(record)
-            pause_after(time.monotonic() - start)
-            record = outlast_outage(partial(refresh, client, record), "Run again to go on waiting.")
+            record = outlast_outage(look, "Run again to go on waiting.")
     return record

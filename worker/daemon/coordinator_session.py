@@ -43,7 +43,7 @@ _HEARTBEAT_SECONDS = 2.0
 """Between the polls of a worker that can take no job at all, such as one that is loading."""
 _BACKOFF = Backoff(0.05, 2.0)
 _EVENTS_A_REPORT = 256
-_GATHER_SECONDS = 0.25
+_GATHER_SECONDS = 1.0
 """How long a result that no caller waits for is kept for others to join its report.
 
 A report of one costs nearly as much as one of many, and often on the cores that generate.

@@ -1,18 +1,21 @@
 """`/v1/batches`: OpenAI's routes, and a batch's results while it still runs."""
 
+import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from coordinator.api.http.parsing import Body, PageQuery, Query, idempotency_key, read, read_query
 from coordinator.api.openapi import IdempotencyKey, describe
 from coordinator.api.routes.files import Expiry
 from coordinator.api.services import Injected
+from coordinator.store import Store
 from coordinator.store.wait_reasons import explain
 from inferq.protocol.records import Batch, Page
+from inferq.protocol.work import MAX_POLL_SECONDS
 
 router = APIRouter(prefix="/v1/batches")
 
@@ -31,6 +34,12 @@ class NewBatch(Body):
 
 class BatchesQuery(PageQuery):
     own: bool = False
+
+
+class BatchQuery(Query):
+    model_config = ConfigDict(extra="ignore")  # As the first release did.
+
+    wait: float = Field(0, ge=0, le=MAX_POLL_SECONDS)
 
 
 class ResultsQuery(Query):
@@ -66,9 +75,22 @@ def list_batches(request: Request, services: Injected) -> Page[Batch]:
 
 
 @router.get("/{batch_id}")
-def get_batch(batch_id: str, services: Injected) -> Batch:
-    batch = services.store.batches.get(batch_id)
-    explain(services.store, [batch])
+@describe(query=BatchQuery)
+async def get_batch(batch_id: str, request: Request, services: Injected) -> Batch:
+    query = read_query(request, BatchQuery)
+    deadline = asyncio.get_running_loop().time() + query.wait
+    if query.wait:
+        with services.wakeups.for_batch(batch_id, request.receive) as waiter:
+            batch = await run_in_threadpool(services.store.batches.get, batch_id)
+            if batch.ended:
+                return batch
+            await waiter.wait(deadline)
+    return await run_in_threadpool(_explained_batch, services.store, batch_id)
+
+
+def _explained_batch(store: Store, batch_id: str) -> Batch:
+    batch = store.batches.get(batch_id)
+    explain(store, [batch])
     return batch
 
 

@@ -232,6 +232,7 @@ def _reject(tx: Transaction, batch: DbRow) -> None:
     status = "cancelled" if batch.status == "cancelling" else "failed"
     values = {"status": status, f"{status}_at": int(tx.now), "chore": "discard"}
     tx.connection.execute(update(batches).where(batches.c.id == batch.id).values(values))
+    tx.events.ended_batches.add(batch.id)
     tx.events.chores = True
 
 

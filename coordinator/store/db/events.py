@@ -42,6 +42,7 @@ class Events:
     """There is background work to do."""
     links: set[str] = field(default_factory=set)
     """Forwarded links that have something to read."""
+    ended_batches: set[str] = field(default_factory=set)
     notes: list[LogEntry] = field(default_factory=list, compare=False)
     """Logged by the process that committed them, and by no other."""
 

@@ -132,6 +132,7 @@ def finish_batch_if_done(tx: Transaction, batch: DbRow) -> None:
     if batch.failed:
         values["error_file_id"] = _result_file(tx, batch, failures=True)
     tx.connection.execute(update(batches).where(batches.c.id == batch.id).values(values))
+    tx.events.ended_batches.add(batch.id)
 
 
 def _result_file(tx: Transaction, batch: DbRow, *, failures: bool) -> str:

@@ -1,6 +1,7 @@
 """Coordinators that share a database and nothing else."""
 
 import asyncio
+import queue
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -9,6 +10,7 @@ import openai
 import pytest
 from sqlalchemy import event
 
+from coordinator.chores import Chores
 from coordinator.events import polled_events, waiters, wakeups
 from coordinator.store.changes import Watchlist, find_changes
 from inferq.client import Client
@@ -16,7 +18,7 @@ from inferq.protocol.work import MAX_POLL_SECONDS
 from tests.coordinator.api.scripted import TIMEOUT_SECONDS, ScriptedWorker, eventually
 from tests.coordinator.api.test_streams import Streamer
 from tests.coordinator.events.test_wakeups import polling
-from tests.coordinator.store.actors import URL, FakeWorker, body
+from tests.coordinator.store.actors import URL, FakeWorker, body, create_batch, lines
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
@@ -127,3 +129,31 @@ def test_a_long_outage_ends_a_call_with_503(on_postgres, postgres, sdk_of, backg
     with pytest.raises(openai.InternalServerError) as refused:
         call.result(TIMEOUT_SECONDS)
     assert refused.value.status_code == 503
+
+
+@pytest.mark.parametrize("is_polled", [False, True], ids=["here", "elsewhere"])
+@pytest.mark.parametrize("status", ["completed", "cancelled", "failed"])
+def test_a_wait_for_a_batch_ends_with_it(
+    database_url, start_coordinator, store, background, monkeypatch, is_polled, status
+):
+    monkeypatch.setattr(polled_events, "POLL_SECONDS", 0.01 if is_polled else MAX_POLL_SECONDS)
+    monkeypatch.setattr(Chores, "_run", lambda _: None)
+    coordinator = start_coordinator(database_url=database_url)
+    ender = store if is_polled else coordinator.store
+    batch_id = create_batch(ender, b"{oops" if status == "failed" else lines(2))
+    waits, wait = queue.SimpleQueue(), waiters.Waiter.wait
+    monkeypatch.setattr(waiters.Waiter, "wait", lambda *a: waits.put(None) or wait(*a))
+    with Client(coordinator.url) as client:
+        assert client.batch(batch_id, wait=0.01).waiting.code == "validating"
+        held = background(partial(client.batch, batch_id, wait=MAX_POLL_SECONDS))
+        for _ in range(2):
+            waits.get(timeout=TIMEOUT_SECONDS)
+        if status == "cancelled":
+            ender.batches.cancel(batch_id)
+        Chores(ender).catch_up()
+        worker = FakeWorker(ender)
+        worker.poll(2)
+        worker.finish()
+        assert held.result(MAX_POLL_SECONDS / 2).status == status
+        assert client.batch(batch_id, wait=MAX_POLL_SECONDS).status == status
+        assert waits.empty()

@@ -60,7 +60,7 @@ def await_status(store, batch_id, status="in_progress"):
 
 def test_events_reach_their_installation_even_after_a_crash(store, server, admin, tmp_path):
     chunks = Chunks(Lease("job", 2), 3, ['{"text":"\\u0000😀"}'.encode()])
-    events = Events({"a"}, {"b"}, [chunks], Counter(m=2), {"w"}, True, {"link"})
+    events = Events({"a"}, {"b"}, [chunks], Counter(m=2), {"w"}, True, {"link"}, {"batch"})
     untried = [name for name, value in vars(events).items() if not value]
     assert untried == ["notes"], "every field that travels must be tried"
     own, heard, overheard = queue.Queue(), queue.Queue(), queue.Queue()

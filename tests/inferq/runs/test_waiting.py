@@ -4,6 +4,7 @@ import io
 import json
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -135,3 +136,14 @@ def test_a_batch_with_a_higher_priority_runs_first(url, tmp_path):
         assert inferq("submit", file, "--priority", priority, "--url", url).returncode == 0
     with ScriptedWorker(url, "m") as worker:
         assert [job.body["prompt"] for job in worker.take(2)] == ["rush", "bulk"]
+
+
+def test_a_coordinator_that_ignores_wait_is_asked_no_more_often(client, monkeypatch):
+    batch = client.create_batch(client.upload(io.BytesIO(batch_file("m", "x"))).id)
+    pauses, clock = [], SimpleNamespace(monotonic=lambda: 0.0)
+    clock.sleep = pauses.append
+    monkeypatch.setattr(waiting, "time", clock)
+    released = SimpleNamespace(batch=lambda id, wait: client.batch(id))
+    for seconds_waited in 0, 0.25, 60:
+        waiting.look_again(released, batch, seconds_waited)
+    assert pauses == [0.1, 0.5, 1.0]

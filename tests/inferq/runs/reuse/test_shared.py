@@ -51,6 +51,10 @@ class Sampler:
             self.interrupt_after = None
             raise KeyboardInterrupt
 
+    def work_and_look(self, client, batch, seconds):
+        self.work(seconds)
+        return client.batch(batch.id)
+
     def _answer(self, job):
         self.asked.append(prompt := job.body["prompt"])
         if prompt in self.failing:
@@ -87,6 +91,7 @@ def runs_with(tmp_path, capfd, monkeypatch):
     def make(sampler):
         monkeypatch.setattr(targets, "WORKER_GRACE_SECONDS", 0)
         monkeypatch.setattr(run_module, "pause_after", sampler.work)
+        monkeypatch.setattr(run_module, "look_again", sampler.work_and_look)
         return Runs(sampler, tmp_path, capfd)
 
     return make
