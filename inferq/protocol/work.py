@@ -77,6 +77,8 @@ class Assignment(BaseModel):
     """A caller is waiting, so the job goes ahead of those that the worker already holds."""
     checkpoint: Checkpoint | None = None
     """The last one of an earlier attempt."""
+    batch: str | None = None
+    """The id of the batch that the job is a line of."""
 
 
 class Instruction(BaseModel):

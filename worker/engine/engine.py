@@ -29,14 +29,22 @@ class PagedEngine:
     searches_beams = True
 
     def __init__(
-        self, runner: StepRunner, limits: Limits, feed: Callable[[Step], None] | None = None
+        self,
+        runner: StepRunner,
+        limits: Limits,
+        feed: Callable[[Step], None] | None = None,
+        clock: Callable[[], float] | None = None,
     ) -> None:
-        """`feed` sends a step into a pipeline, ahead of the `run` that waits for its logits."""
+        """`feed` sends a step into a pipeline, ahead of the `run` that waits for its logits.
+
+        With a `clock`, what drafts cost is measured. Without, the limits' guess stands.
+        """
         self._runner = runner
-        self._feed = feed
+        self._feed, self._clock = feed, clock
         self._in_flight: deque[tuple[Plan, Step]] = deque()
         self._drafts: dict[Sequence, deque[tuple[int, Tensor]]] = {}
         """The last step's draft tokens, each with the logits that follow it."""
+        self._advanced: list[Sequence] = []
         self._full_limits = limits
         self._good_steps = 0
         state_slots = getattr(runner, "state_slots", 0)  # Ranks and stages have none.
@@ -88,8 +96,13 @@ class PagedEngine:
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
-        """Give the sequences that gained a token or ended, after one forward pass at most."""
-        advanced = self._verify_drafts() or self._run_next()
+        """Give the sequences that gained a token or ended, after one forward pass at most.
+
+        Tokens that need no pass come first, and one a call, so that a stop string ends a sequence
+        at the very token that completes it.
+        """
+        advanced = self._verify_drafts() + self._append_forced() or self._run_next()
+        self._advanced = advanced
         for sequence in advanced:
             if sequence.finish_reason:
                 self.scheduler.remove(sequence)
@@ -101,10 +114,22 @@ class PagedEngine:
             for sequence, drafts in self._drafts.items()
             if drafts and sequence.blocks and drafts[0][0] == sequence.tokens[-1]
         }
-        for sequence, drafts in self._drafts.items():
+        right = list(self._drafts)
+        for sequence in right:
             self.scheduler.accept_draft_token(sequence)
-            extend([sequence], drafts.popleft()[1][None])
-        return list(self._drafts)
+        if right:
+            extend(right, torch.stack([drafts.popleft()[1] for drafts in self._drafts.values()]))
+        return right
+
+    def _append_forced(self) -> list[Sequence]:
+        """A later step computes these tokens, as one chunk with the token before them."""
+        forced = []
+        for sequence in self._advanced:
+            waits = sequence.blocks and not (sequence.in_flight or sequence in self._drafts)
+            if waits and (token := sequence.forced_token()) is not None:
+                sequence.append(token)
+                forced.append(sequence)
+        return forced
 
     def _run_next(self) -> list[Sequence]:
         # One step in flight for each stage. More would only split the decoding sequences into
@@ -134,7 +159,7 @@ class PagedEngine:
         return advanced
 
     def _run(self, plan: Plan, step: Step) -> list[Sequence]:
-        logits = self._runner.run(step)
+        logits = self._forward(step)
         candidates = self._searches.rank(plan.sampled, logits)
         scored = read_labels(plan, logits)
         advanced, pending = self._sample(plan, logits)
@@ -144,6 +169,19 @@ class PagedEngine:
         for sequence, tokens in plan.drafts.items():
             self._drafts[sequence] = deque(zip(tokens, draft_logits, strict=False))
         return advanced + self._searches.advance(candidates) + advance_labels(scored)
+
+    def _forward(self, step: Step) -> Tensor:
+        clock, drafter = self._clock, self.scheduler.drafter
+        if not (clock and drafter):
+            return self._runner.run(step)
+        start = clock()
+        logits = self._runner.run(step)
+        # A prompt's tokens skip the output head, and so cost less than a draft's.
+        if 4 * len(step.logit_rows) >= 3 * len(step.tokens):
+            drafter.cost.record(len(step.tokens), clock() - start)
+        else:
+            drafter.cost.skip()
+        return logits
 
     def _sample(self, plan: Plan, logits: Tensor) -> tuple[list[Sequence], PendingTokens | None]:
         """The sequences that the step advances, and the tokens of those that have not ended."""

@@ -25,7 +25,7 @@ class OverlappedEngine(PagedEngine):
 
     def __init__(self, runner: Runner, limits: Limits) -> None:
         # No draft can be looked up after a token that is not known yet.
-        super().__init__(runner, replace(limits, draft_budget=0))
+        super().__init__(runner, replace(limits, step_overhead=0))
         self._started: list[Sequence] = []
         self._pending: PendingTokens | None = None
 

@@ -101,8 +101,12 @@ class Plan:
             self.sampled.append(sequence)
             self._sampled_rows.append(len(self._tokens) - 1)
 
-    def add_draft(self, sequence: Sequence, tokens: list[int]) -> None:
+    def add_draft(
+        self, sequence: Sequence, tokens: list[int], states: tuple[int, int] | None
+    ) -> None:
         """Call this last. They use `spare_slots`, and enter the prefix cache only if accepted."""
+        if states:
+            self._states.append(states)
         start, first_row = sequence.computed, len(self._tokens)
         slot = sequence.blocks[-1].number * BLOCK_SIZE + start % BLOCK_SIZE
         self.drafts[sequence] = tokens
@@ -139,7 +143,31 @@ class Plan:
             adapter=self.adapter,
             images=tuple(self._images),
         )
+        if self.drafts and not self._states:
+            step = self._join_drafts(step)
         return replace(step, pages=self._windows.pages(step)) if self._windows else step
+
+    def _join_drafts(self, step: Step) -> Step:
+        """Make each draft the end of its sequence's run, so that attention reads the pool once."""
+        runs = {sequence: run for run, sequence in enumerate(self.sequences)}
+        owners = [*range(len(self.sequences)), *(runs[sequence] for sequence in self.drafts)]
+        run_of_row = np.repeat(owners, np.diff(step.starts))
+        order = np.argsort(run_of_row, kind="stable")
+        moved = np.argsort(order)
+        images = [
+            run._replace(rows=range(moved[run.rows[0]], moved[run.rows[-1]] + 1))
+            for run in step.images
+        ]
+        return replace(
+            step,
+            tokens=step.tokens[order],
+            positions=step.positions[order],
+            slots=step.slots[order],
+            starts=np.append(0, np.bincount(run_of_row).cumsum()),
+            block_tables=step.block_tables[: len(self.sequences)],
+            logit_rows=moved[step.logit_rows],
+            images=tuple(images),
+        )
 
     def _end_run(self, sequence: Sequence, positions: range) -> None:
         self._positions += positions

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 
 from worker.engine.block_pool import BlockPool, blocks_for
-from worker.engine.ngram_draft import propose_draft
+from worker.engine.drafts.drafter import Drafter
 from worker.engine.plan import Plan, blocks_needed, spare_slots
 from worker.engine.sequence import Sequence
 from worker.engine.states import States
@@ -23,8 +23,8 @@ class Limits:
     """Each is as long as the vocabulary, so they are most of a scoring step's memory."""
     stages: int = 1
     """Decoding sequences are divided among this many steps, so that each stage has one."""
-    draft_budget: int = 0
-    """A step of this many tokens takes little longer than one of fewer, so drafts fill it up."""
+    step_overhead: int = 0
+    """A first guess at a step's fixed cost, in tokens, which drafts save. With 0 there are none."""
 
 
 class Scheduler:
@@ -47,6 +47,8 @@ class Scheduler:
         self.pages_a_block = windows.groups if windows else 1
         """The pool counts pages, of which a block takes several until it leaves a window."""
         self.limits = limits
+        overhead = limits.step_overhead
+        self.drafter = Drafter(overhead, recomputes=bool(self.states)) if overhead else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.evictions = 0
@@ -66,6 +68,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended or is no longer wanted, wherever it is."""
+        if self.drafter:
+            self.drafter.forget(sequence)
         if sequence.blocks:
             self.running.remove(sequence)
             self._release(sequence)
@@ -145,25 +149,25 @@ class Scheduler:
         return plan
 
     def accept_draft_token(self, sequence: Sequence) -> None:
-        """Its last token matched the draft, so the pool has its keys and values already."""
+        """Its last token matched the draft, whose keys and values it keeps if it can.
+
+        Otherwise the token is left for the next step to compute. A state has not taken the draft
+        in, and in a pipeline a later step may have given the draft's slots to another sequence.
+        """
+        if self.states or sequence.computed < len(sequence.tokens) - 1 or not spare_slots(sequence):
+            return
         score = sequence.score_at(sequence.computed)
         self.pool.write(sequence.blocks[-1], sequence.tokens[-1:], [score])
         sequence.computed += 1
 
     def _add_drafts(self, plan: Plan) -> None:
-        limits = self.limits
-        if limits.stages > 1:  # Another step could take the drafts' slots while they are in use.
+        limits, states = self.limits, self.states
+        room = min(limits.step_tokens - len(plan), limits.logit_rows - plan.logit_rows)
+        if not self.drafter or room <= 0 or (states and not states.has_room_for_drafts()):
             return
-        if self.states:  # A draft that is rejected could not be taken out of a state.
-            return
-        size = min(limits.draft_budget, limits.step_tokens, limits.logit_rows)
-        for index, sequence in enumerate(plan.sampled):
-            budget = -(-(size - len(plan)) // (len(plan.sampled) - index))
-            wanted = sequence.sampling.max_tokens - sequence.generated - 1
-            branches = sequence.forks or sequence.sampling.num_beams > 1
-            count = 0 if branches else min(budget, wanted, spare_slots(sequence))
-            if count > 0 and (tokens := propose_draft(sequence.tokens, count)):
-                plan.add_draft(sequence, tokens)
+        most = {each: count for each in plan.sampled if (count := _longest_draft(each)) > 0}
+        for sequence, tokens in self.drafter.draft(most, len(plan), room).items():
+            plan.add_draft(sequence, tokens, states and states.draft_slots(sequence))
 
     def _schedule(self, adapter: int) -> Plan:
         plan = Plan(self.pool, adapter, self.windows)
@@ -310,6 +314,12 @@ class Scheduler:
             self.windows.release(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+
+def _longest_draft(sequence: Sequence) -> int:
+    if sequence.forks or sequence.sampling.num_beams > 1:
+        return 0
+    return min(sequence.sampling.max_tokens - sequence.generated - 1, spare_slots(sequence))
 
 
 def _urgent_count(sequences: deque[Sequence] | list[Sequence]) -> int:

@@ -41,6 +41,17 @@ class ConstraintError(Exception):
     """A constraint cannot go on. This fails its own sequence and no other."""
 
 
+class Lookahead(Protocol):
+    """Follows a draft through a grammar. It only guides guesses, so it may be inexact."""
+
+    def allows(self, token: int) -> bool: ...
+
+    def fixed_tokens(self) -> list[int]:
+        """One way to spell the text that must come next, if any must."""
+
+    def accept(self, token: int) -> None: ...
+
+
 class Constraint(Protocol):
     """Restricts one sequence's tokens. It has been told of every token generated so far."""
 
@@ -52,6 +63,9 @@ class Constraint(Protocol):
     @property
     def complete(self) -> bool:
         """Whether the text is whole and nothing more can follow."""
+
+    def lookahead(self) -> Lookahead | None:
+        """Starts from here and changes nothing. None where no grammar holds."""
 
 
 class PromptImages(NamedTuple):
@@ -84,6 +98,8 @@ class Sequence:
     labels: LabelScoring | None = None
     """If set, nothing is sampled. It ends with the tokens of its likeliest label."""
     images: PromptImages | None = None
+    batch: str | None = None
+    """The answers of one batch serve as drafts for each other."""
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
@@ -183,6 +199,16 @@ class Sequence:
 
     def new_score(self, token: int) -> Score:
         return Score(token, self.sampling.top_logprobs or 0)
+
+    def forced_token(self) -> int | None:
+        """Its next token, if that needs no logits: no other is allowed, and no score is wanted."""
+        if self.constraint is None or self.sampling.top_logprobs is not None:
+            return None
+        try:
+            allowed = self.constraint.allowed()
+        except ConstraintError:  # Sampling will meet it too, and fail the sequence.
+            return None
+        return int(allowed.argmax()) if np.count_nonzero(allowed) == 1 else None
 
     def append(self, token: int) -> None:
         self.tokens.append(token)

@@ -1,5 +1,7 @@
 """Starts the paged engine, with the limits that suit a device."""
 
+import time
+
 import torch
 
 from worker.engine.engine import PagedEngine
@@ -12,7 +14,7 @@ from worker.model.preparation import GPU_LOGIT_ROWS, GPU_SEQUENCES, GPU_STEP_TOK
 from worker.model.runner import StepRunner
 
 LIMITS = {
-    "cpu": Limits(step_tokens=512, sequences=64, draft_budget=6),
+    "cpu": Limits(step_tokens=512, sequences=64, step_overhead=16),
     "cuda": Limits(step_tokens=GPU_STEP_TOKENS, sequences=GPU_SEQUENCES, logit_rows=GPU_LOGIT_ROWS),
 }
 
@@ -26,4 +28,4 @@ def start_engine(
         return PipelinedEngine(runner, limits, pipeline)
     if isinstance(runner, CudaRunner):  # Neither ranks nor stages can take a placeholder.
         return OverlappedEngine(runner, limits)
-    return PagedEngine(runner, limits)
+    return PagedEngine(runner, limits, clock=time.perf_counter)

@@ -101,6 +101,16 @@ class States:
         enters_path = _has_paths(sequence) and sequence.computed + count > sequence.prompt_length
         return needs_own + (enters_path and not progress.after_prompt) <= self.pool.available
 
+    def has_room_for_drafts(self) -> bool:
+        return self.pool.available > self.pool.claimed
+
+    def draft_slots(self, sequence: Sequence) -> tuple[int, int]:
+        """A state cannot be rewound, so a draft reads the sequence's and writes a spare slot."""
+        state, spare = self._running[sequence].state, self.pool.allocate()
+        assert state
+        self.pool.release(spare)
+        return state.slot, spare.slot
+
     def add(self, plan: Plan, sequence: Sequence, count: int, waiting: Iterable[Sequence]) -> None:
         """Plan its next `count` tokens, as runs that end wherever a state is to be kept."""
         progress, end = self._running[sequence], sequence.computed + count

@@ -179,6 +179,7 @@ class Generation:
                 adapter=self._adapter,
                 constraint=self._new_constraint(sampling),
                 images=prepared.images,
+                batch=self.job.batch,
             )
             for candidate in range(prepared.candidates)
         ]

@@ -123,7 +123,7 @@ def assignments(tx: Transaction, job_ids: Sequence[str]) -> list[Assignment]:
     if not job_ids:
         return []
     leased = (
-        _JOB.add_columns(queues.c.url, queues.c.urgent)
+        _JOB.add_columns(queues.c.url, queues.c.urgent, queues.c.batch_id)
         .join_from(jobs, queues, queues.c.id == jobs.c.queue_id)
         .where(among(tx.connection, jobs.c.id, job_ids))
     )
@@ -150,6 +150,7 @@ def _assignments(
             created_at=row.created_at,
             urgent=queue.urgent,
             checkpoint=saved.get(row.id),
+            batch=queue.batch_id,
         )
 
 

@@ -68,7 +68,7 @@ def texts(choices):
 @pytest.mark.parametrize(
     ("kind", "blocks", "limits"),
     [
-        (PagedEngine, 64, Limits(step_tokens=64, sequences=32, draft_budget=64)),
+        (PagedEngine, 64, Limits(step_tokens=64, sequences=32, step_overhead=64)),
         (PagedEngine, 64, Limits(step_tokens=3, sequences=2)),
         (PagedEngine, 4, Limits(step_tokens=64, sequences=32)),
         (PagedEngine, 9, Limits(step_tokens=16, sequences=12, stages=3)),

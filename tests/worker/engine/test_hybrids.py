@@ -66,7 +66,7 @@ def assert_exact(sequence, stock):
 def test_snapshots_forks_and_evictions_change_no_logprob(models, kind, blocks, slots, step_tokens):
     runner, stock = models
     runner.allocate(blocks, slots)
-    engine = kind(runner, Limits(step_tokens=step_tokens, sequences=16, draft_budget=6))
+    engine = kind(runner, Limits(step_tokens=step_tokens, sequences=16, step_overhead=6))
     sampled = {"max_tokens": 20, "temperature": 1, "top_logprobs": 0}
     groups = [
         add(engine, [*STEM, 1, 2], **sampled),

@@ -18,7 +18,7 @@ from worker.engine.sequence import Sampling, Sequence
 from worker.model.preparation import prepare_runner
 
 ENDS = [0, 9]
-ROOMY = Limits(step_tokens=512, sequences=16, draft_budget=6)
+ROOMY = Limits(step_tokens=512, sequences=16, step_overhead=6)
 PROMPT = list(range(10, 50))
 
 
@@ -114,7 +114,7 @@ def test_labels_among_other_sequences_with_evictions_and_aborts(runner, stock, k
             sequences=[6, 6, 1][seed],
             logit_rows=[3, 50, 3][seed],
             stages=3 if kind == "stages" else 1,
-            draft_budget=6,
+            step_overhead=6,
         )
 
         def fails(step, rng=rng):

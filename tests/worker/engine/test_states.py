@@ -66,7 +66,7 @@ class Simulated:
 
 def start(blocks=200, slots=16, kind=PagedEngine, **limits):
     model = Simulated(blocks, slots)
-    limits = {"step_tokens": 512, "sequences": 64, "draft_budget": 6} | limits
+    limits = {"step_tokens": 512, "sequences": 64, "step_overhead": 6} | limits
     return kind(model, Limits(**limits)), model
 
 
@@ -166,7 +166,7 @@ def test_every_request_gets_the_answer_that_it_would_get_alone(kind, seeds=range
         kept = run_interleaved(engine, rng, requests, check_references)
         assert engine.idle and engine.scheduler.pool.available == model.blocks
         for request, choices in kept:
-            alone, _ = start()
+            alone, _ = start(step_overhead=0)
             expected = add(alone, **request)
             drain(alone)
             assert outcome(choices) == pytest.approx(outcome(expected), abs=1e-5), seed

@@ -87,7 +87,7 @@ def start(blocks=200, groups=1, reaches=(), kind=PagedEngine, **limits):
     model = Simulated(
         blocks, WindowLayout(groups, frozenset(reaches), LABEL_TOKENS) if reaches else None
     )
-    limits = Limits(**{"step_tokens": 512, "sequences": 64, "draft_budget": 6} | limits)
+    limits = Limits(**{"step_tokens": 512, "sequences": 64, "step_overhead": 6} | limits)
     model.recovers = limits.stages == 1
     return kind(model, limits), model
 
@@ -155,7 +155,7 @@ def test_every_request_gets_the_answer_that_it_would_get_alone(kind, stages, see
         kept = run_interleaved(engine, rng, requests, check_references)
         assert engine.idle and engine.details()["kv_use"] == 0, seed
         for request, choices in kept:
-            alone, _ = start(blocks=40)
+            alone, _ = start(blocks=40, step_overhead=0)
             expected = add(alone, **request)
             drain(alone)
             assert outcome(choices) == pytest.approx(outcome(expected), abs=1e-5), seed

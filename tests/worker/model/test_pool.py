@@ -77,7 +77,7 @@ def test_sequences_whose_pages_are_reused_equal_transformers(
     loaded = load(save_tiny_model(family, tmp_path, **settings))
     runner = prepare_runner(loaded, WorkerOptions(model="m", kv_cache_bytes=2**20))
     runner.allocate(9)
-    engine = PagedEngine(runner, Limits(step_tokens=50, sequences=8, draft_budget=6))
+    engine = PagedEngine(runner, Limits(step_tokens=50, sequences=8, step_overhead=6))
     tokens = torch.randint(300, (2, 310), generator=torch.Generator().manual_seed(0)).tolist()
     prompts = [tokens[0][:70], tokens[0], tokens[0][:45] + tokens[1][:90]]
     assert len(tokens[0]) > runner.blocks * BLOCK_SIZE

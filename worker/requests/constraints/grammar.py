@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from inferq.protocol.bodies.structured import Structure
 from inferq.protocol.fields import invalid
-from worker.engine.sequence import Constraint, ConstraintError
+from worker.engine.sequence import Constraint, ConstraintError, Lookahead
 from worker.requests.constraints.grammar_tokens import GrammarTokens
 from worker.requests.constraints.messages import NO_TEXT, reason
 from worker.requests.constraints.numbers import NumberLimit
@@ -20,6 +20,8 @@ from worker.requests.text.vocabulary import Vocabulary
 _KEPT_GRAMMARS = 32
 _MAX_PARSER_ITEMS = 10_000
 """Enough for an object that has as many properties as it may, all optional."""
+_SPELLED_BYTES = 32
+"""Of fixed text, of which a draft takes one token at a time."""
 # Where the text is fixed, the model still chooses how to cut it into tokens.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
@@ -78,7 +80,7 @@ class _Grammar:
     """What all the choices of all requests for one grammar share. It never changes."""
 
     def __init__(self, tokens: GrammarTokens, lark: str, starts_text: bool) -> None:
-        self.tokens = tokens
+        self.tokens, self._lark = tokens, lark
         self.matcher = _matcher(tokens.tokenizer, lark)
         self.shortened = tokens.shortened if starts_text else {}
         first = _matcher(tokens.first_tokenizer, lark) if self.shortened else self.matcher
@@ -89,12 +91,23 @@ class _Grammar:
         if not self.first_mask.any():
             raise ConstraintError("it allows only an empty text, and this model has no EOS token")
 
+    @cached_property
+    def draft_matcher(self) -> LLMatcher:
+        """Copies of a matcher share its lexer, so one that runs past a limit fails them all.
+
+        Looking far ahead can do that, and must not fail a request. So drafts have their own.
+        """
+        return _matcher(self.tokens.tokenizer, self._lark)
+
 
 class _Constraint:
     def __init__(self, grammar: _Grammar, is_json: bool) -> None:
         self._grammar = grammar
         self._numbers = NumberLimit(grammar.tokens.digits) if is_json else None
         self._matcher: LLMatcher | None = None
+        self._draft_matcher: LLMatcher | None = None
+        self._unfollowed: list[int] = []
+        """The tokens that the draft matcher has yet to consume."""
         self._mask = grammar.first_mask
         self.complete = grammar.complete
 
@@ -111,6 +124,7 @@ class _Constraint:
             if token in grammar.shortened:
                 tokens = grammar.tokens.bytewise(grammar.shortened[token])
         self._matcher.consume_tokens(tokens)
+        self._unfollowed += tokens
         if self._numbers and token in grammar.tokens.markup:
             self._numbers.reset()
         elif self._numbers:
@@ -119,6 +133,28 @@ class _Constraint:
             self._mask, self.complete = _next_tokens(self._matcher, grammar.tokens, self._numbers)
         except ConstraintError as error:
             raise ConstraintError(f"The structured output cannot go on: {error}.") from None
+
+    def lookahead(self) -> Lookahead | None:
+        matcher = self._draft_matcher or self._grammar.draft_matcher.deep_copy()
+        matcher.consume_tokens(self._unfollowed)
+        self._draft_matcher, self._unfollowed = matcher, []
+        return None if matcher.is_error() else _Lookahead(matcher, self._grammar.tokens)
+
+
+class _Lookahead:
+    """Needs no mask, and so takes a few microseconds a token."""
+
+    def __init__(self, matcher: LLMatcher, tokens: GrammarTokens) -> None:
+        self._matcher, self._tokens = matcher.deep_copy(), tokens
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def fixed_tokens(self) -> list[int]:
+        return self._tokens.longest_first(self._matcher.compute_ff_bytes()[:_SPELLED_BYTES])
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
 
 
 class IgnoreEos:
@@ -140,6 +176,9 @@ class IgnoreEos:
     @property
     def complete(self) -> bool:
         return self._constraint.complete
+
+    def lookahead(self) -> Lookahead | None:
+        return self._constraint.lookahead()
 
 
 def _matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:

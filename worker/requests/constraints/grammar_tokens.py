@@ -1,6 +1,7 @@
 """A vocabulary as llguidance sees it."""
 
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 from llguidance import LLTokenizer, TokenizerWrapper
@@ -55,6 +56,12 @@ class GrammarTokens:
     def bytewise(self, text: bytes) -> list[int]:
         """Tokens, a byte each, that a matcher reads as this text."""
         return _bytewise(text, self.vocabulary.size)
+
+    def longest_first(self, text: bytes) -> list[int]:
+        """The model's longest tokens that spell the text, as far as it is whole characters."""
+        whole = text.decode(errors="replace").partition("\N{REPLACEMENT CHARACTER}")[0]
+        tokens = self.tokenizer.greedy_tokenize(whole)
+        return list(takewhile(lambda token: token < self.vocabulary.size, tokens))
 
     @cached_property
     def shortened(self) -> dict[int, bytes]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from worker.engine.sequence import Constraint
+from worker.engine.sequence import Constraint, Lookahead
 from worker.requests.thinking.markers import ThoughtMarkers
 from worker.requests.thinking.scanner import Phase, ThoughtScanner
 
@@ -56,6 +56,10 @@ class ThoughtConstraint:
             return opening | self._answer.allowed() if self._answer else opening
         assert self._answer
         return self._answer.allowed()
+
+    def lookahead(self) -> Lookahead | None:
+        answers = self._scanner.phase is Phase.ANSWER
+        return self._answer.lookahead() if self._answer and answers else None
 
     def accept(self, token: int) -> None:
         scanner, phase = self._scanner, self._scanner.phase
