@@ -1,6 +1,7 @@
 """Time a load on a worker's back end alone: no HTTP, no database and no other process."""
 
 import time
+import uuid
 
 from benchmarks.timing import Reply, Timing, checked_timing
 from benchmarks.workloads import Body, by_prompt, warm_up
@@ -27,10 +28,11 @@ class BareEngine:
         return checked_timing(time.perf_counter() - start, bodies, replies)
 
     def complete(self, bodies: list[Body], url: str = COMPLETIONS.url) -> list[Reply]:
-        """In the order of `bodies`."""
+        """In the order of `bodies`, which are one batch."""
+        shared = {"url": url, "created_at": 0, "batch": uuid.uuid4().hex}
         for number, body in enumerate(bodies):
             lease, seed = Lease(str(number), 1), body.get("seed", number)
-            self._backend.add(Assignment(lease=lease, url=url, body=body, seed=seed, created_at=0))
+            self._backend.add(Assignment(lease=lease, body=body, seed=seed, **shared))
         outcomes: list[Outcome] = []
         while len(outcomes) < len(bodies):
             outcomes += [event for event in self._backend.events() if isinstance(event, Outcome)]

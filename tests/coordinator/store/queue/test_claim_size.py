@@ -32,3 +32,12 @@ def test_reserved_room_goes_to_waiting_calls_alone(store):
         store.jobs.submit(URL, body(), waiting=True)
     assert [job.urgent for job in worker.poll(2, reserved=2).jobs] == [True, True]
     assert [job.urgent for job in worker.poll(5, reserved=2).jobs] == [True, False, False]
+
+
+def test_a_job_names_its_batch_also_when_it_is_sent_again(store):
+    batch_id = start_batch(store, lines(1))
+    store.jobs.submit(URL, body("call"))
+    worker = FakeWorker(store)
+    for reply_lost in (True, False):
+        jobs = worker.poll(2, reply_lost=reply_lost).jobs
+        assert {job.body["prompt"]: job.batch for job in jobs} == {"call": None, "line0": batch_id}
