@@ -8,6 +8,7 @@ import hashlib
 import io
 import json
 import os
+import ssl
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -78,7 +79,7 @@ class _Connection:
             timeout=_TIMEOUT,
             # A cluster's HTTP_PROXY cannot reach this machine's loopback.
             trust_env=base.host not in _LOOPBACK_HOSTS,
-            verify=httpx.create_ssl_context(),  # Reads SSL_CERT_FILE even so.
+            verify=_certificates(base),
         )
 
     def close(self) -> None:
@@ -340,6 +341,13 @@ class WorkerClient(_Connection):
         # A reply that is lost on the way must not keep the link silent for long.
         timeout = query.get("wait", 0) + _LINK_TIMEOUT_SECONDS
         return self._post_bytes(path, timeout=timeout, **options)
+
+
+def _certificates(base: httpx.URL) -> ssl.SSLContext:
+    """They are slow to read, so a client that makes no TLS connection trusts none."""
+    if base.scheme == "http":
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.create_ssl_context()  # Reads SSL_CERT_FILE even without `trust_env`.
 
 
 def _parse_url(url: str) -> httpx.URL:

@@ -4,6 +4,8 @@ Command modules import what they need inside their functions, so that `--help` i
 worker process ever loads torch.
 """
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -41,6 +43,7 @@ app.add_typer(keys.app, name="keys")
 
 def main() -> None:
     prefer_own_packages()
+    atexit.register(gc.freeze)  # To collect the libraries' objects would delay the exit.
     # SIGTERM unwinds as Ctrl-C does, so that `with` blocks stop what they started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

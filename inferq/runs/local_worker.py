@@ -2,7 +2,6 @@
 
 import pickle
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Protocol
 
@@ -38,10 +37,11 @@ class LocalWorker(Child):
     """It starts before it has a coordinator, so that its slow imports overlap that one's start."""
 
     def __init__(
-        self, options: WorkerOptions, log: IO[bytes] | None = None, preload: Sequence[str] = ()
+        self, options: WorkerOptions, log: IO[bytes] | None = None, preload: bool = False
     ) -> None:
-        """`preload` names modules to import while it waits, at the price of being listed later."""
-        super().__init__(python_command("worker.daemon.child", *preload), log)
+        """With `preload` it imports torch while it waits, at the price of being listed later."""
+        flags = ["--preload"] if preload else []
+        super().__init__(python_command("worker.daemon.child", *flags), log)
         self._options = options
         self._connected = False
 
@@ -60,7 +60,7 @@ class WorkerSupervisor(Supervisor[LocalWorker]):
         self,
         options: WorkerOptions,
         log: IO[bytes] | None = None,
-        preload: Sequence[str] = (),
+        preload: bool = False,
         advice: str = "",
     ) -> None:
         """`advice` follows the reason for giving up, unless the model would not load."""

@@ -134,9 +134,9 @@ def private_target(
         if fresh and (folder / "queue").exists():
             shutil.rmtree(folder / "queue")
         worker_log = stack.enter_context(log_path.open("ab"))
-        preload = ["worker.backends.selection"] if options.is_builtin else []
         advice = f" See {log_path}. Run again to resume."
-        supervisor = stack.enter_context(WorkerSupervisor(options, worker_log, preload, advice))
+        supervisor = WorkerSupervisor(options, worker_log, options.is_builtin, advice)
+        stack.enter_context(supervisor)
         coordinator, key = stack.enter_context(start(folder / "queue", log_path, options))
         stack.callback(supervisor.stop)  # Before the coordinator, which takes its work back.
         client = stack.enter_context(Client(coordinator.url, key))

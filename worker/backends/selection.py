@@ -27,6 +27,7 @@ from worker.model.errors import LoadError, NoImages, NotPaged
 from worker.model.load.adapter_files import check_adapters
 from worker.model.load.devices import choose_device
 from worker.model.load.loading import LoadedModel, load_config, load_model
+from worker.model.load.source import at_one_commit
 from worker.model.lora.adapters import attach_adapters
 from worker.model.pooling.checkpoint import find_pooling_checkpoint
 from worker.model.pooling.loading import load_pooling_model
@@ -39,7 +40,7 @@ _PAGED = "The model runs on the paged engine: its packed logits equal the stock 
 def load_local_backend(options: WorkerOptions) -> Backend | WithLayers:
     warnings = LoadWarnings()
     with warnings.collecting():
-        return _load(options, warnings)
+        return _load(at_one_commit(options), warnings)
 
 
 def _load(options: WorkerOptions, warnings: LoadWarnings) -> Backend | WithLayers:

@@ -1,23 +1,23 @@
 """A worker as the child of `run` or `serve`, whose coordinator it serves.
 
-The arguments name modules to import while the coordinator starts. Then stdin brings the
+With `--preload` it imports the built-in engine while the coordinator starts. Then stdin brings the
 coordinator's address, the options and the key.
 """
 
 import os
 import pickle
 import sys
-from importlib import import_module
 
 from inferq.processes import exit_with_parent
-from worker.daemon.lifecycle import run_worker
 from worker.imports import long_lived
 
 
 def _work() -> int:
     with long_lived():
-        for module in sys.argv[1:]:
-            import_module(module)
+        from worker.daemon.lifecycle import import_builtin_engine, run_worker
+
+    if "--preload" in sys.argv:
+        import_builtin_engine()
     try:
         url, options, api_key = pickle.load(sys.stdin.buffer)
     except EOFError:

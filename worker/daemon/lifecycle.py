@@ -25,7 +25,7 @@ from worker.backends.interface import Backend, Event, Joining, PipelineBroken, W
 from worker.daemon.coordinator_session import CoordinatorSession
 from worker.daemon.translations import Translations
 from worker.daemon.watchdog import Watchdog
-from worker.imports import long_lived
+from worker.imports import import_transformers, long_lived
 from worker.layers.call_poller import CallPoller
 
 _FLUSH_SECONDS = 10.0
@@ -48,10 +48,15 @@ def load_backend(options: WorkerOptions) -> Backend | WithLayers:
         return EngineBackend(options)
 
     # Imported here, so that the worker is listed during the seconds that torch takes.
+    return import_builtin_engine()(options)
+
+
+def import_builtin_engine() -> Load:
     with long_lived():
+        import_transformers()
         from worker.backends.selection import load_local_backend
 
-    return load_local_backend(options)
+    return load_local_backend
 
 
 def run_worker(

@@ -17,7 +17,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from inferq.protocol.worker_options import STOP_SIGNALS, Adapter, Stage, WorkerOptions
-from worker.imports import long_lived
+from worker.imports import import_transformers, long_lived
 
 LOAD, STEP, PASS = b"L", b"S", b"P"
 """The first byte of a command."""
@@ -45,6 +45,7 @@ def main(channel: int, folder: str, rank: int, ranks: int, device: str, threads:
     try:
         # Imported only now, so that all of the above holds during the seconds that this takes.
         with long_lived():
+            import_transformers()
             import torch
             import transformers
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import (
@@ -10,9 +12,21 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from safetensors import SafetensorError
+from transformers.utils import hub
 
 from inferq.protocol.worker_options import WorkerOptions
 from worker.model.errors import LoadError
+
+
+def at_one_commit(options: WorkerOptions) -> WorkerOptions:
+    """Ask the hub once what the revision stands for, which each of the loaders would ask again.
+
+    The revision still reads as it was given. If the hub cannot say, the loaders tell why.
+    """
+    if Path(options.model).exists() or not hasattr(hub, "resolve_revision"):
+        return options
+    revision = hub.resolve_revision(options.model, options.revision, cache_dir=options.download_dir)
+    return replace(options, revision=revision)
 
 
 def source_of(options: WorkerOptions) -> dict[str, Any]:
