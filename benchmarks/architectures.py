@@ -22,9 +22,9 @@ from benchmarks.flags import positive
 from benchmarks.machine import describe_machine
 from inferq.protocol.worker_options import QUANTIZATIONS
 from inferq.terminal import print_table
-from worker.doctor.kernels.random_models import random_model
 from worker.model.attention.interface import IMPLEMENTATION, use_attention
 from worker.model.cpu.packing import pack_model
+from worker.model.random_models import random_model
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Step, blank_step
 

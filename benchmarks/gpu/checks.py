@@ -13,12 +13,12 @@ from torch.testing import assert_close
 
 from worker.doctor.kernels import cuda_tests
 from worker.doctor.kernels.cuda_tests import FAMILIES, dtypes_of
-from worker.doctor.kernels.random_models import TINY, random_model
 from worker.engine.sampling import gumbel
 from worker.model.attention.interface import IMPLEMENTATION, LayerShape, Scoring
 from worker.model.cuda.attention_check import check_attention
 from worker.model.cuda.layer import CudaFusedLayer
 from worker.model.fusion import fuse_layers
+from worker.model.random_models import TINY, random_model
 
 _FUSED_FORMS: dict[str, dict[str, Any]] = {
     # In each, one layer can be fused.

@@ -11,8 +11,8 @@ import torch
 from benchmarks.continuous import time_continuous
 from benchmarks.gpu.measures import Bench, greedy, peak_of
 from benchmarks.workloads import output_tokens
-from worker.doctor.kernels.random_models import TINY, random_model, runner_for
 from worker.model.load.devices import free_bytes
+from worker.model.random_models import TINY, random_model, runner_for
 
 LLAMA_3_8B = {
     "vocab_size": 128_256,

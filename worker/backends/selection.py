@@ -12,6 +12,7 @@ from worker.backends.interface import Backend, WithLayers
 from worker.backends.load_warnings import LoadWarnings
 from worker.backends.local import LocalBackend
 from worker.backends.pooling import PoolingBackend
+from worker.backends.precompile import precompiling
 from worker.backends.stage.backend import StageBackend
 from worker.backends.stage.linking import open_transport
 from worker.engine.generate.engine import GenerateEngine
@@ -50,9 +51,10 @@ def _load(options: WorkerOptions, warnings: LoadWarnings) -> Backend | WithLayer
         pooling = load_pooling_model(checkpoint, options, choose_device(options))
         return PoolingBackend(pooling, options, warnings)
     check_adapters(options)  # Before the base model, which may take minutes.
-    if options.stage or options.world_size > 1 or options.serve_layers:
-        return _load_paged(options, warnings)
-    return LocalBackend(*_load_engine(options), options, warnings)
+    with precompiling(options, choose_device(options)):
+        if options.stage or options.world_size > 1 or options.serve_layers:
+            return _load_paged(options, warnings)
+        return LocalBackend(*_load_engine(options), options, warnings)
 
 
 def _load_engine(options: WorkerOptions) -> tuple[LoadedModel, Engine]:

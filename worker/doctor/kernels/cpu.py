@@ -19,13 +19,13 @@ from worker.doctor.kernels.common import (
     rotate_with_torch,
 )
 from worker.doctor.kernels.measurement import Bench, Work
-from worker.doctor.kernels.random_models import TINY, random_model
 from worker.model.attention.interface import IMPLEMENTATION
 from worker.model.cpu.kernels.linear import GATE
 from worker.model.cpu.kernels.rows import normalise, split_and_rotate
 from worker.model.cpu.kernels.simd import as_array, as_tensor, empty
 from worker.model.cpu.packing import OneDnnLinear, pack_model
 from worker.model.cpu.weights import Packer
+from worker.model.random_models import TINY, random_model
 
 _TOKENS = 128
 _INT8_TOLERANCE = 0.05

@@ -15,7 +15,6 @@ import torch
 from torch.testing import assert_close
 from transformers import PreTrainedModel
 
-from worker.doctor.kernels.random_models import TINY, random_model, runner_for
 from worker.engine.engine import PagedEngine
 from worker.engine.overlap import OverlappedEngine
 from worker.engine.scheduler import Limits
@@ -26,6 +25,7 @@ from worker.model.attention.reference import ReferenceAttention
 from worker.model.checks.probe import logit_error
 from worker.model.cuda.attention import TritonAttention
 from worker.model.cuda.runner import CudaRunner
+from worker.model.random_models import TINY, random_model, runner_for
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Indices, Step
 

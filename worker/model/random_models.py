@@ -36,8 +36,9 @@ def random_model(
     return model
 
 
-def runner_for(model: PreTrainedModel, pool_bytes: int) -> Runner:
+def runner_for(model: PreTrainedModel, pool_bytes: int, quantize: str | None = None) -> Runner:
     """Prepared as a worker would prepare it, from a copy."""
     tokenizer: Any = None
     loaded = LoadedModel(deepcopy(model), tokenizer, ("random",), model.num_parameters())
-    return prepare_runner(loaded, WorkerOptions(model="random", kv_cache_bytes=pool_bytes))
+    options = WorkerOptions(model="random", kv_cache_bytes=pool_bytes, quantize=quantize)
+    return prepare_runner(loaded, options)
