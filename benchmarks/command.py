@@ -59,5 +59,6 @@ def watch_peaks(process: psutil.Popen) -> dict[int, int]:
         with suppress(psutil.Error, OSError, ValueError):
             for each in (process, *process.children()):
                 peaks[each.pid] = peak_rss_bytes(each.pid)
-        time.sleep(_SAMPLE_SECONDS)
+        with suppress(psutil.TimeoutExpired):
+            process.wait(_SAMPLE_SECONDS)
     return peaks

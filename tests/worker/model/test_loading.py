@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from tests.tiny_models import save_tiny_model, tiny_tokenizer
 from tests.worker.backends.direct import complete, make_backend
 from worker.model.errors import LoadError
+from worker.model.load.loading import load_model
 
 CUSTOM_CODE = """
 from pathlib import Path
@@ -123,6 +124,12 @@ def test_every_file_comes_from_the_revision_in_the_download_dir(tiny_llama, tmp_
     shutil.copytree(tiny_llama, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs" / "v2").write_text(commit)
+
+    def move_branch_and_load(*arguments):
+        (cached / "refs" / "v2").write_text("1" * 40)
+        return load_model(*arguments)
+
+    monkeypatch.setattr("worker.backends.selection.load_model", move_branch_and_load)
     backend = make_backend("tests/tiny", revision="v2", download_dir=str(tmp_path))
     assert backend.details()["fingerprint"] == f"{commit[:12]}-float32"
     assert "download cache" in refusal("tests/tiny", download_dir=str(tmp_path))
