@@ -69,7 +69,9 @@ class Child:
         log: IO[bytes] | None = None,
         environment: Mapping[str, str] | None = None,
         inherited: Sequence[IO[bytes]] = (),
+        own_session: bool = True,
     ) -> None:
+        """Without `own_session` it has only a group of its own, and must not use the terminal."""
         self._process = subprocess.Popen(
             command,
             env=environment,
@@ -78,7 +80,8 @@ class Child:
             stderr=log,
             bufsize=0,
             pass_fds=[file.fileno() for file in inherited],
-            start_new_session=True,
+            start_new_session=own_session,
+            process_group=None if own_session else 0,
         )
         assert self._process.stdin
         self.stdin = self._process.stdin

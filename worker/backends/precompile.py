@@ -30,7 +30,8 @@ def precompiling(options: WorkerOptions, device: torch.device) -> Iterator[None]
     command = python_command("worker.backends.precompile_main", *names, options.quantize or "")
     # Whatever fails there fails in the worker too, which reports it.
     with Path(os.devnull).open("wb") as nowhere:
-        child = Child(command, nowhere)
+        # Linux shares the CPU among sessions, so a low priority counts only within one.
+        child = Child(command, nowhere, own_session=False)
     try:
         yield
     finally:

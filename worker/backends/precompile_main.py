@@ -13,35 +13,41 @@ _POOL_BYTES = 2**20
 
 
 def compile_kernels(dtype: str, stored: str, quantize: str) -> None:
-    """`stored` is the checkpoint's dtype, which decides that of the packed weights."""
+    """`stored` is the checkpoint's dtype, which decides that of the packed weights.
+
+    The order is the reverse of the worker's, so that the two share the work until they meet.
+    """
     with long_lived():
-        import_transformers()
         import torch
 
-        from worker.engine.startup import start_engine
+        from worker.engine.sampling import sampler
+
+    torch.set_num_threads(1)
+    sampler.compile_kernels(cpu := torch.device("cpu"))
+
+    with long_lived():
+        import_transformers()
         from worker.model.attention.interface import IMPLEMENTATION, use_attention
         from worker.model.checks.probe import PROBE_BLOCKS, Probe
         from worker.model.random_models import TINY, random_model, runner_for
         from worker.model.runner import Runner
 
-    torch.set_num_threads(1)
-    cpu = torch.device("cpu")
-    stock, model = (
+    unfused, model = (
         random_model("llama", TINY, cpu, getattr(torch, stored)).to(getattr(torch, dtype))
         for _ in range(2)
     )
-    # Attention and the sampler come first, since the worker begins with the others.
-    probe = Probe(stock)
-    use_attention(stock, IMPLEMENTATION)
-    runner = Runner(stock, None, lambda _: None)
-    runner.allocate(PROBE_BLOCKS)
-    probe.check(runner)
-    start_engine(runner, cpu)
+    probe = Probe(unfused)
+    use_attention(unfused, IMPLEMENTATION)
+    attention_alone = Runner(unfused, None, lambda _: None)
+    attention_alone.allocate(PROBE_BLOCKS)
+    probe.check(attention_alone)
     runner_for(model, _POOL_BYTES, quantize or None)
 
 
 if __name__ == "__main__":
     exit_with_parent()
-    os.nice(19)  # The worker's threads wait for each other, so none of them may wait for this.
+    if sys.platform == "linux":
+        # The worker's threads spin while they wait for each other, so none may wait for this one.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     compile_kernels(*sys.argv[1:])
     os._exit(0)
