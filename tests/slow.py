@@ -25,6 +25,7 @@ SLOW_PATHS = (
     "inferq/library/test_tables.py",
     "inferq/runs/",
     "inferq/test_processes.py",
+    "worker/backends/test_precompile.py",
     "worker/backends/test_upstream.py",
     "worker/backends/test_upstream_images.py",
     "worker/tensor_parallel/",

@@ -69,7 +69,6 @@ def test_it_starts_only_where_it_helps_and_has_room(started, tmp_path, monkeypat
     assert not started()
 
 
-@pytest.mark.slow
 def test_it_leaves_nothing_for_a_load_or_a_request_to_compile(tiny_llama, tmp_path):
     AutoModelForCausalLM.from_pretrained(tiny_llama, dtype=torch.bfloat16).save_pretrained(tmp_path)
     AutoTokenizer.from_pretrained(tiny_llama).save_pretrained(tmp_path)
