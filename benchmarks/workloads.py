@@ -88,10 +88,10 @@ def schema(rng: random.Random) -> list[Body]:
 
 
 def rewrite(rng: random.Random) -> list[Body]:
-    """An answer ends before its passage does, so that no model runs out of text to copy."""
-    passages = (text(rng, 170).rpartition(".")[0] + "." for _ in range(8))
-    task = "The same text again, with any mistakes corrected:"
-    return [body(f"{each}\n\n{task}\n\n{' '.join(each.split()[:3])}", 128) for each in passages]
+    """An answer ends before its passage does. In a longer one, a small model loses its place."""
+    passages = (text(rng, 100).rpartition(".")[0] + "." for _ in range(8))
+    task = "The same text again, word for word:"
+    return [body(f"{each}\n\n{task}\n\n{' '.join(each.split()[:3])}", 64) for each in passages]
 
 
 def _object(**properties: Any) -> dict[str, Any]:
@@ -110,7 +110,7 @@ CUT_LINES = {
     "single": 1,
     "long": 1,
     "schema": 8,
-    "rewrite": 2,
+    "rewrite": 4,
 }
 WARM_UP_LINES = 8
 

@@ -11,19 +11,26 @@ from worker.backends.engines.launch import HOST
 
 LLAMA, LLAMA_Q8, VLLM = SERVERS = ("llama.cpp", "llama.cpp Q8_0", "vllm")
 
+_UNIFIED = "-fa on -kvu"
+"""With a cache for each slot, llama.cpp splits a step wherever the slots' token counts differ."""
+_LLAMA_NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8"
 _LLAMA_BEST = {
-    "mixed": "-np 32 -c 32768 -fa on -no-kvu",
-    "label": "-np 4 -c 4096 -fa off -no-kvu",
-    "sample": "-np 32 -c 32768 -fa on -no-kvu",
-    "single": "-np 1 -c 1024 -fa off",
+    "mixed": f"-np 64 -c 16384 {_UNIFIED}",
+    "label": f"-np 4 -c 4096 {_UNIFIED}",
+    "sample": f"-np 64 -c 16384 {_UNIFIED}",
+    "single": "-np 1 -c 256 -fa on",
     "long": "-np 2 -c 9216 -fa on -no-kvu",
-    "schema": "-np 32 -c 32768 -fa on -no-kvu",
-    "rewrite": "-np 8 -c 8192 -fa on -no-kvu",
+    "schema": f"-np 64 -c 16384 {_UNIFIED}",
+    "rewrite": f"-np 8 -c 4096 {_UNIFIED} {_LLAMA_NGRAMS}",
 }
+_VLLM_BEST = "VLLM_ENABLE_V1_MULTIPROCESSING=0 --block-size 32"
+"""Only whole blocks of a prefix are reused, and by default a block has 128 tokens."""
+_VLLM_NGRAMS = "-sc.method ngram -sc.num_speculative_tokens 6"
+_VLLM_NGRAMS += " -sc.prompt_lookup_min 3 -sc.prompt_lookup_max 5"
 BEST = {
     LLAMA: _LLAMA_BEST,
     LLAMA_Q8: _LLAMA_BEST,
-    VLLM: dict.fromkeys(LOADS, "--enforce-eager"),
+    VLLM: dict.fromkeys(LOADS, _VLLM_BEST) | {"rewrite": f"{_VLLM_BEST} {_VLLM_NGRAMS}"},
 }
 """By server and load: the fastest of the sweeps in docs/explanation/performance.md."""
 
