@@ -18,7 +18,7 @@ from worker.model.checks.eligibility import check_model
 from worker.model.checks.images import ImageProbe
 from worker.model.errors import LoadError, NoImages, NotPaged
 from worker.model.load.adapter_files import check_adapters
-from worker.model.load.devices import choose_device, choose_dtype, free_bytes
+from worker.model.load.devices import choose_device, choose_dtype, choose_kv_dtype, free_bytes
 from worker.model.load.loading import LoadedModel, auto_class, load_config, span_of
 from worker.model.load.memory import (
     RankMemory,
@@ -115,7 +115,8 @@ def path(options: WorkerOptions) -> Result:
     else:
         runner.separate_windows(longest_context(LoadedModel(model, None, (), 0), options))  # type: ignore[arg-type]
     numbers = runner.block_bytes // model.dtype.itemsize
-    block_bytes = numbers * choose_dtype(options, choose_device(options)).itemsize
+    dtype = choose_kv_dtype(options, choose_dtype(options, choose_device(options)))
+    block_bytes = numbers * dtype.itemsize
     why = "only plain causal attention joins its tokens"
     if runner.state_bytes:
         why = "only causal attention and known layers with state join its tokens"

@@ -14,7 +14,7 @@ from worker.model.checks.probe import PROBE_BLOCKS, PROBE_SLOTS, Probe
 from worker.model.cuda.runner import CudaRunner
 from worker.model.errors import LoadError, NotPaged, describe_fault
 from worker.model.layer_pass import check_passes
-from worker.model.load.devices import free_bytes, is_out_of_memory, takes_cuda_path
+from worker.model.load.devices import choose_kv_dtype, free_bytes, is_out_of_memory, takes_cuda_path
 from worker.model.load.loading import LoadedModel
 from worker.model.load.memory import RankMemory, memory_error, pool_size, size, smaller_weights
 from worker.model.lora.adapters import attach_adapters
@@ -128,7 +128,7 @@ def _checked_runner(
 
         tower = tower_modules(model) if images else ()
         fused = pack_model(model, options.quantize == "int8", fuse, tower)
-        runner = Runner(model, loaded.span, use_adapter)
+        runner = Runner(model, loaded.span, use_adapter, choose_kv_dtype(options, model.dtype))
         runner.fused_layers = fused
     if not runner.state_bytes:  # A snapshot of a state would also have to keep its window.
         runner.separate_windows(longest_context(loaded, options))

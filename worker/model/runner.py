@@ -50,13 +50,18 @@ class Runner:
     image_encoder: ImageEncoder | None = None
 
     def __init__(
-        self, model: PreTrainedModel, span: Span | None, use_adapter: Callable[[int], None]
+        self,
+        model: PreTrainedModel,
+        span: Span | None,
+        use_adapter: Callable[[int], None],
+        kv_dtype: torch.dtype | None = None,
     ) -> None:
         """The model must already call the attention hook. There is no KV pool until `allocate`."""
         self.use_adapter = use_adapter
         self._span = span
         self._model = model
         self._device, self._dtype = model.device, model.dtype
+        self._kv_dtype = kv_dtype or model.dtype
         hook_mixers(model)
         trial = StateTrial()
         self._layout = KvLayout(self._measure_layers(trial))
@@ -68,7 +73,7 @@ class Runner:
 
     @property
     def block_bytes(self) -> int:
-        return self._layout.block_size * self._dtype.itemsize
+        return self._layout.block_size * self._kv_dtype.itemsize
 
     @property
     def windows(self) -> WindowLayout | None:
@@ -81,7 +86,7 @@ class Runner:
     def allocate(self, blocks: int, state_slots: int = 0) -> None:
         """Replace the KV pool with an empty one, and the state slots if any layer has state."""
         backend = self._choose_attention()
-        self._pool = KvPool(self._layout, backend, blocks, self._dtype, self._device)
+        self._pool = KvPool(self._layout, backend, blocks, self._kv_dtype, self._device)
         self.blocks = blocks
         if self._state_shapes:
             self._state = self._choose_state()(self._state_shapes, state_slots, self._device)

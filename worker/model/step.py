@@ -72,9 +72,10 @@ class Step:
     The first is the block's own number. With no rows, block `b` has the pages from `b * groups`.
     """
 
-    def order_by_prefix(self) -> Indices:
-        """The sequences, so that those whose tables begin with the same blocks are neighbours."""
-        return np.lexsort(self.block_tables.T[::-1])
+
+def order_by_prefix(block_tables: Indices) -> Indices:
+    """Their rows, so that those which begin with the same blocks are neighbours."""
+    return np.lexsort(block_tables.T[::-1])
 
 
 def image_runs(tokens: list[int], placeholder: int, images: list[PromptImage]) -> list[ImageRun]:

@@ -12,7 +12,7 @@ from worker.model.attention.interface import LayerShape, Scoring
 from worker.model.attention.reference import ReferenceAttention
 from worker.model.cpu.attention import CpuAttention
 from worker.model.cpu.kernels.attention import plan_reads
-from worker.model.step import BLOCK_SIZE, blank_step
+from worker.model.step import BLOCK_SIZE, blank_step, order_by_prefix
 
 CPU = torch.device("cpu")
 BLOCKS = 24
@@ -60,6 +60,19 @@ def test_the_cpu_kernels_match_the_reference(dtype, heads, shape, scoring):
         expected, actual = (backend.attend(0, *states, scoring) for backend in backends)
         tolerance = 1e-5 if dtype is torch.float32 else 1e-2
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_bfloat16_pool_rounds_keys_and_values_and_nothing_else(monkeypatch):
+    monkeypatch.setattr("worker.model.cpu.attention.MULTIPLIES_BFLOAT16", False)
+    torch.manual_seed(0)
+    kinds, shape = (ReferenceAttention, CpuAttention), LayerShape(2, 24, 24)
+    backends = [kind([shape], BLOCKS, torch.bfloat16, CPU) for kind in kinds]
+    for step in steps([range(100), [*range(45), 0, 0]], step_tokens=70):
+        states = [torch.randn(len(step.tokens), heads, 24) for heads in (4, 2, 2)]
+        for backend in backends:
+            backend.begin(step)
+        expected, actual = (backend.attend(0, *states, Scoring(0.2)) for backend in backends)
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
 
 
 def branches():
@@ -110,7 +123,7 @@ def test_a_long_context_gives_the_same_bits_in_any_company(dtype, scoring, monke
 def test_a_shared_block_is_read_once_wherever_its_rows_lie_in_the_step():
     step = blank_step([range(1149, 1152)] * 7, branches())
     layout = step.starts, step.positions * 0, step.positions, step.block_tables
-    _, reads, _, _ = plan_reads(step.order_by_prefix(), *layout, 3, 1)
+    _, reads, _, _ = plan_reads(order_by_prefix(step.block_tables), *layout, 3, 1)
     assert sorted(reads[:, 0]) == np.unique(step.block_tables).tolist()
 
 

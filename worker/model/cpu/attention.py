@@ -15,7 +15,7 @@ from worker.model.cpu.kernels import kv_pool
 from worker.model.cpu.kernels.simd import Array, aligned, as_array, as_tensor, empty
 from worker.model.cpu.kernels.tiles import MULTIPLIES_BFLOAT16
 from worker.model.reach import Reach
-from worker.model.step import BLOCK_SIZE, Step
+from worker.model.step import BLOCK_SIZE, Step, order_by_prefix
 
 assert BLOCK_SIZE == kv_pool.BLOCK_SIZE
 
@@ -42,7 +42,7 @@ class CpuAttention(PagedAttention):
 
     def begin(self, step: Step) -> None:
         self._step, self._threads = step, torch.get_num_threads()
-        self._order = step.order_by_prefix()
+        self._order = order_by_prefix(step.block_tables)
         self._plans: dict[tuple[int, LayerShape, Reach], tuple[Array | int, ...]] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:

@@ -45,6 +45,11 @@ def choose_dtype(options: WorkerOptions, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def choose_kv_dtype(options: WorkerOptions, dtype: torch.dtype) -> torch.dtype:
+    """Beside 8-bit weights, float32 keys and values would be most of what a decoding step reads."""
+    return torch.bfloat16 if options.quantize else dtype
+
+
 def takes_cuda_path(device: torch.device) -> bool:
     """Under Triton's interpreter a CPU does too, very slowly, so that the path can be tested."""
     return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
