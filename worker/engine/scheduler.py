@@ -167,7 +167,7 @@ class Scheduler:
             return
         most = {each: count for each in plan.sampled if (count := _longest_draft(each)) > 0}
         for sequence, tokens in self.drafter.draft(most, len(plan), room).items():
-            plan.add_draft(sequence, tokens, states and states.draft_slots(sequence))
+            plan.add_draft(sequence, tokens, states.draft_slots(sequence) if states else None)
 
     def _schedule(self, adapter: int) -> Plan:
         plan = Plan(self.pool, adapter, self.windows)
@@ -317,7 +317,7 @@ class Scheduler:
 
 
 def _longest_draft(sequence: Sequence) -> int:
-    if sequence.forks or sequence.sampling.num_beams > 1:
+    if sequence.finish_reason or sequence.forks or sequence.sampling.num_beams > 1:
         return 0
     return min(sequence.sampling.max_tokens - sequence.generated - 1, spare_slots(sequence))
 
