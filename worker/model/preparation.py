@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from inferq.protocol.worker_options import WorkerOptions
 from worker.model.attention.interface import IMPLEMENTATION, use_attention
 from worker.model.checks.images import ImageProbe
 from worker.model.checks.probe import PROBE_BLOCKS, PROBE_SLOTS, Probe
+from worker.model.cpu.smoothing import measuring_inputs
 from worker.model.cuda.runner import CudaRunner
 from worker.model.errors import LoadError, NotPaged, describe_fault
 from worker.model.layer_pass import check_passes
@@ -107,7 +109,8 @@ def _checked_runner(
     loaded: LoadedModel, options: WorkerOptions, images: ImageProbe | None
 ) -> Runner:
     model = loaded.model
-    probe = Probe(model, quantized=bool(options.quantize))
+    with measuring_inputs(model) if options.quantize else nullcontext(None) as inputs:
+        probe = Probe(model, quantized=bool(options.quantize))
     use_adapter = attach_adapters(model, options, loaded.span)
     use_attention(model, IMPLEMENTATION)
     # Images that cannot be paged go through `model.generate`, which needs the stock layers.
@@ -127,7 +130,7 @@ def _checked_runner(
         from worker.model.cpu.packing import pack_model  # A GPU machine need not have numba.
 
         tower = tower_modules(model) if images else ()
-        fused = pack_model(model, options.quantize == "int8", fuse, tower)
+        fused = pack_model(model, options.quantize == "int8", fuse, tower, inputs)
         runner = Runner(model, loaded.span, use_adapter, choose_kv_dtype(options, model.dtype))
         runner.fused_layers = fused
     if not runner.state_bytes:  # A snapshot of a state would also have to keep its window.

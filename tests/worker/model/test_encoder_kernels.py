@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from tests.worker.model.test_kernels import noise
 from worker.model.cpu.kernels.encoder import attend, layer_norm
-from worker.model.cpu.kernels.linear import GELU
+from worker.model.cpu.kernels.epilogue import GELU
 from worker.model.cpu.kernels.simd import as_array, as_tensor
 from worker.model.cpu.weights import Packer
 

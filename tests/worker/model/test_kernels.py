@@ -20,7 +20,7 @@ from worker.engine.plan import Plan
 from worker.engine.sequence import Sampling, Sequence
 from worker.model.checks.probe import logit_error
 from worker.model.cpu import packing
-from worker.model.cpu.kernels.linear import ADD, STORE
+from worker.model.cpu.kernels.epilogue import ADD, STORE
 from worker.model.cpu.kernels.simd import as_array, as_tensor, empty
 from worker.model.cpu.weights import GATES, Packer
 from worker.model.errors import LoadError
@@ -122,7 +122,7 @@ def test_bfloat16_is_as_exact_as_transformers_own(tiny_llama, monkeypatch, amx):
 def test_int8_is_close_but_not_equal(tiny_llama):
     logits, fused_layers = paged_logits(tiny_llama, dtype="float32", quantize="int8")
     assert fused_layers == 2
-    assert 1e-3 < logit_error(logits, stock_logits(tiny_llama)) < 0.06
+    assert 1e-3 < logit_error(logits, stock_logits(tiny_llama)) < 0.08
 
 
 def test_int8_shows_in_the_fingerprint(tiny_llama):

@@ -20,7 +20,7 @@ from worker.doctor.kernels.common import (
 )
 from worker.doctor.kernels.measurement import Bench, Work
 from worker.model.attention.interface import IMPLEMENTATION
-from worker.model.cpu.kernels.linear import GATE
+from worker.model.cpu.kernels.epilogue import GATE
 from worker.model.cpu.kernels.rows import normalise, split_and_rotate
 from worker.model.cpu.kernels.simd import as_array, as_tensor, empty
 from worker.model.cpu.packing import OneDnnLinear, pack_model

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from worker.model.cpu.kernels.encoder import attend, layer_norm
-from worker.model.cpu.kernels.linear import ADD, GELU, STORE
+from worker.model.cpu.kernels.epilogue import ADD, GELU, STORE
 from worker.model.cpu.kernels.simd import Array, as_array, as_tensor
 from worker.model.cpu.weights import Packer
 from worker.model.fusion import joined

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
-from worker.model.cpu.kernels.linear import STORE
+from worker.model.cpu.kernels.epilogue import STORE
 from worker.model.cpu.kernels.rows import sum_routes
 from worker.model.cpu.kernels.simd import Array, as_array, as_tensor, empty
 from worker.model.cpu.weights import GATES, Packer
@@ -31,6 +31,7 @@ class GroupedExperts:
         biases: list[Tensor | None],
         activation: Activation | None,
         packer: Packer,
+        stock: nn.Module,
     ) -> None:
         """The weights [experts, outputs, inputs] and biases of the first and second products.
 
@@ -39,7 +40,7 @@ class GroupedExperts:
         self.count, _, self.size = weights[0].shape
         self._activation = activation
         self._dtype, self._operand = packer.dtype, packer.operand
-        self._up = packer.pack_experts(weights[0], biases[0], gated=bool(activation))
+        self._up = packer.pack_experts(weights[0], biases[0], bool(activation), stock)
         self._down = packer.pack_experts(weights[1], biases[1])
 
     def routed(
@@ -110,7 +111,7 @@ def _group_routed(module: Any, packer: Packer, tolerance: float) -> bool:
         size, device = weights[1].shape[2], weights[1].device
         activation = activation_of(lambda *x: module._apply_gate(torch.cat(x, -1)), size, device)
     biases = [getattr(module, name) for name in bias_names] or [None, None]
-    grouped = GroupedExperts(weights, biases, activation, packer)
+    grouped = GroupedExperts(weights, biases, activation, packer, module)
 
     states = noise(_TRIAL_TOKENS, grouped.size).to(packer.dtype)
     experts = noise(_TRIAL_TOKENS, grouped.count).topk(min(2, grouped.count)).indices
@@ -139,7 +140,7 @@ def _group_masked(module: Any, packer: Packer, tolerance: float) -> bool:
     activation = activation_of(lambda gate, up: module.act_fn(gate) * up, size, device)
     if not activation or weights[0].shape[1:] != (2 * size, weights[1].shape[1]):
         return False
-    grouped = GroupedExperts(weights, [None, None], activation, packer)
+    grouped = GroupedExperts(weights, [None, None], activation, packer, module)
     states = noise(2 * grouped.count, grouped.size).to(packer.dtype)
     states[::3] = 0
     if not agrees(grouped.masked(states), module(states), tolerance):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from worker.model.attention.interface import Attend
-from worker.model.cpu.kernels.linear import ADD
+from worker.model.cpu.kernels.epilogue import ADD
 from worker.model.cpu.kernels.rows import add_normalised, normalise, split_and_rotate
 from worker.model.cpu.kernels.simd import Array, as_array, as_tensor, empty
 from worker.model.cpu.parts import PackedMlp
@@ -28,8 +28,8 @@ class CpuFusedLayer(nn.Module):
         head_norms = [_as_arrays(norm) for norm in parts.head_norms] or [(np.empty(0), 0.0)] * 2
         self._head_norms = np.array([weight for weight, _ in head_norms], np.float32)
         self._head_epsilon = head_norms[0][1]
-        self._qkv = packer.pack(*joined(parts.qkv))
-        self._output = packer.pack(parts.output.weight, parts.output.bias)
+        self._qkv = packer.pack(*joined(parts.qkv), layer=parts.qkv[0])
+        self._output = packer.pack(parts.output.weight, parts.output.bias, layer=parts.output)
         self.mlp = PackedMlp(parts.mlp, packer) if isinstance(parts.mlp, GatedMlp) else parts.mlp
         # An MLP of another form is given all the tokens, as it would be by the stock layer.
         self._drops_rows = parts.is_last and isinstance(self.mlp, PackedMlp)

@@ -16,10 +16,13 @@ from worker.model.cpu.gated_norms import fuse_gated_norms
 from worker.model.cpu.kernels.simd import as_array, as_tensor, share_torch_threads
 from worker.model.cpu.layer import CpuFusedLayer
 from worker.model.cpu.parts import fuse_parts
+from worker.model.cpu.smoothing import InputSquares
 from worker.model.cpu.weights import Packer
 from worker.model.forms import TOLERANCE
 from worker.model.fusion import fuse_layers
 from worker.model.lora.layers import AdaptedLayer
+
+Linear = nn.Linear | Conv1D
 
 _TYPICAL_ROWS = 64
 _INT8_TOLERANCE = 0.1
@@ -28,10 +31,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, packer: Packer) -> None:
+    def __init__(self, weight: Tensor, stock: Linear, packer: Packer) -> None:
         """weight: [outputs, inputs]"""
         super().__init__()
-        self._packed, self._operand = packer.pack(weight, bias), packer.operand
+        self._packed, self._operand = packer.pack(weight, stock.bias, layer=stock), packer.operand
         # Some families look here for the dtype and the device.
         self.weight = weight.new_empty(0)
 
@@ -44,10 +47,10 @@ class PackedLinear(nn.Module):
 class OneDnnLinear(nn.Module):
     """For Intel's matrix unit (AMX), which the kernels do not use."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, stock: Linear) -> None:
         super().__init__()
         self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
-        self._bias = bias
+        self._bias = stock.bias
         self.weight = weight.new_empty(0)
 
     def forward(self, states: Tensor) -> Tensor:
@@ -58,7 +61,11 @@ class OneDnnLinear(nn.Module):
 
 
 def pack_model(
-    model: PreTrainedModel, int8: bool, fuse: bool = True, stock: Collection[nn.Module] = ()
+    model: PreTrainedModel,
+    int8: bool,
+    fuse: bool = True,
+    stock: Collection[nn.Module] = (),
+    inputs: InputSquares | None = None,
 ) -> int:
     """Change the model in place, but for `stock`. Give the number of layers that were fused."""
     share_torch_threads()
@@ -66,7 +73,7 @@ def pack_model(
     if dtype is torch.bfloat16 and not int8 and has_amx():
         _replace_linears(model, OneDnnLinear, stock)
     elif dtype in (torch.float32, torch.bfloat16):
-        packer = Packer(dtype, int8)
+        packer = Packer(dtype, int8, inputs)
         tolerance = _INT8_TOLERANCE if int8 else TOLERANCE[dtype]
         if fuse:
             fused = fuse_layers(model, partial(CpuFusedLayer, packer=packer), tolerance)
@@ -100,7 +107,7 @@ def _changeable(model: nn.Module, stock: Collection[nn.Module]) -> list[nn.Modul
 
 def _replace_linears(
     model: nn.Module,
-    make: Callable[[Tensor, Tensor | None], nn.Module],
+    make: Callable[[Tensor, Linear], nn.Module],
     stock: Collection[nn.Module] = (),
 ) -> None:
     for parent in [module for module in model.modules() if list(module.children())]:
@@ -111,7 +118,7 @@ def _replace_linears(
             if (type(child) is nn.Linear or type(child) is Conv1D) and child not in stock:
                 weight = child.weight.T if type(child) is Conv1D else child.weight
                 if weight.shape[1] % 2 == 0:
-                    setattr(parent, name, make(weight.detach(), child.bias))
+                    setattr(parent, name, make(weight.detach(), child))
 
 
 def tune_allocator() -> None:

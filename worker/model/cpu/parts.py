@@ -20,8 +20,8 @@ from worker.model.fusion import joined
 
 class PackedMlp:
     def __init__(self, mlp: GatedMlp, packer: Packer) -> None:
-        self._gate_up = packer.pack(*joined(mlp.gate_up), gated=True)
-        self.down = packer.pack(mlp.down.weight, mlp.down.bias)
+        self._gate_up = packer.pack(*joined(mlp.gate_up), gated=True, layer=mlp.gate_up[0])
+        self.down = packer.pack(mlp.down.weight, mlp.down.bias, layer=mlp.down)
         self._mode, self._operand = GATES[mlp.activation], packer.operand
         self._inner_size = mlp.down.in_features
 

@@ -8,7 +8,8 @@ import numba
 import numpy as np
 
 from worker.model.cpu.kernels.caching import kernel
-from worker.model.cpu.kernels.simd import Array, exp, is_float32, load, store
+from worker.model.cpu.kernels.epilogue import GATE, finish_panel
+from worker.model.cpu.kernels.simd import Array, is_float32
 from worker.model.cpu.kernels.tiles import (
     HAS_WIDE_TILES,
     PANEL,
@@ -18,13 +19,6 @@ from worker.model.cpu.kernels.tiles import (
     prefetch_panel,
     widen_pairs,
 )
-from worker.model.cpu.kernels.vectors import gelu, load_vector, store_vector
-
-STORE, ADD, GELU, GATE, GELU_GATE, TANH_GELU_GATE = range(6)
-"""The epilogue: out = y, out += y, out = gelu(y), or out = f(a panel's half) * its other half.
-
-From GATE on, f is SiLU, GELU, or GELU's tanh approximation.
-"""
 
 _BLOCK_BYTES = 2**18
 """Rows of the input go over all the weights in blocks that stay in the second-level cache."""
@@ -36,51 +30,7 @@ _ROWS_WORTH_WIDE_TILES = (_TILES_WORTH_WIDENING + 1) * TILE_ROWS
 """With fewer, the time goes to reading the weights. With these, narrow weights are widened."""
 _ROWS_PER_READ = 6
 """Reading an expert's weights from memory takes about as long as multiplying this many rows."""
-_TANH_GELU = (np.float32(2 * (2 / np.pi) ** 0.5), np.float32(0.044715 * 2 * (2 / np.pi) ** 0.5))
-"""That approximation is x * sigmoid(a * x + b * x ** 3), with these a and b."""
-_HALF, _TILE_SIZE = PANEL // 2, TILE_ROWS * PANEL
-
-
-@numba.njit(inline="always")
-def _sigmoid(x: np.float32) -> np.float32:
-    small = exp(-abs(x))
-    return np.float32((np.float32(1) if x > 0 else small) / (np.float32(1) + small))
-
-
-@kernel(fastmath={"contract"}, error_model="numpy", _nrt=False)
-def _finish_panel(
-    out: Array,
-    tile: Array,
-    columns: Array,
-    mode: int,
-    rows: tuple[int, int],
-    place: tuple[int, int, int],
-) -> None:
-    """The epilogue. rows: (first, count); place: (panel, its first sum in `tile`, row stride)"""
-    (panel, first_sum, stride), width = place, out.shape[1]
-    column = panel * PANEL
-    scale = load_vector(columns, column, PANEL)
-    bias = load_vector(columns, columns.shape[1] + column, PANEL)
-    linear, cubic = _TANH_GELU if mode == TANH_GELU_GATE else (np.float32(1), np.float32(0))
-    for row in range(rows[1]):
-        at, start = first_sum + row * stride, (rows[0] + row) * width
-        result = load_vector(tile, at, PANEL) * scale + bias
-        if mode >= GATE:
-            store_vector(tile, at, PANEL, result)
-            start, count = start + panel * _HALF, min(_HALF, width - panel * _HALF)
-            if mode == GELU_GATE:
-                store_vector(out, start, count, gelu(result) * load_vector(tile, at + _HALF, _HALF))
-                continue
-            for i in range(count):
-                x = load(tile, at + i)
-                sigmoid = _sigmoid(x * (linear + cubic * x * x))
-                store(out, start + i, x * sigmoid * load(tile, at + _HALF + i))
-            continue
-        if mode == ADD:
-            result = result + load_vector(out, start + column, width - column)
-        elif mode == GELU:
-            result = gelu(result)
-        store_vector(out, start + column, width - column, result)
+_TILE_SIZE = TILE_ROWS * PANEL
 
 
 @kernel(fastmath={"contract"}, error_model="numpy", _nrt=False)
@@ -135,7 +85,7 @@ def _multiply_panels(
                     multiply_pairs(sums, left, packed, shape, prefetch, False)
                 for part in range(span):
                     place = (panel + part, tile + part * PANEL, span * PANEL)
-                    _finish_panel(out, scratch, columns, mode, (first_row, count), place)
+                    finish_panel(out, scratch, columns, mode, (first_row, count), place)
 
 
 @numba.njit(inline="always")
@@ -163,37 +113,22 @@ def multiply(
 
 
 @kernel()
-def _multiply_share(
-    out: Array,
-    states: Array,
-    weights: Array,
-    columns: Array,
-    mode: int,
-    starts: Array,
-    share: tuple[int, int],
-) -> None:
-    """share: (this thread, threads). They divide all the experts' panels, end to end, by cost."""
-    panels, scratch = weights.shape[1], _scratch(states.shape[1])
-    total = starts[-1]
-    for expert in range(len(weights)):
+def expert_shares(starts: Array, panels: int, thread: int, threads: int) -> Array:
+    """[experts, 2]: the first and the end of each expert's panels that this thread multiplies.
+
+    The threads divide all the experts' panels, end to end, by cost.
+    """
+    shares, total = np.zeros((len(starts) - 1, 2), np.int64), starts[-1]
+    for expert in range(len(shares)):
         total += _ROWS_PER_READ * (starts[expert + 1] > starts[expert])
     # In panels times rows, from the start of the expert at hand.
-    low, high = (
-        total * panels * share[0] // share[1],
-        total * panels * (share[0] + 1) // share[1],
-    )
-    for expert in range(len(weights)):
-        first, last = starts[expert], starts[expert + 1]
-        if first == last:
-            continue
-        cost = last - first + _ROWS_PER_READ
-        own = (max(0, low // cost), min(panels, high // cost))
-        if own[0] < own[1]:
-            matrix, scales = weights[expert], columns[expert]
-            _multiply_panels(
-                out[first:last], states[first:last], matrix, scales, mode, scratch, own
-            )
-        low, high = low - cost * panels, high - cost * panels
+    low, high = total * panels * thread // threads, total * panels * (thread + 1) // threads
+    for expert in range(len(shares)):
+        if starts[expert + 1] > starts[expert]:
+            cost = starts[expert + 1] - starts[expert] + _ROWS_PER_READ
+            shares[expert, 0], shares[expert, 1] = max(0, low // cost), min(panels, high // cost)
+            low, high = low - cost * panels, high - cost * panels
+    return shares
 
 
 @kernel(parallel=True)
@@ -211,4 +146,10 @@ def multiply_groups(
     `weights` and `columns` have a first dimension more, for the experts.
     """
     for thread in numba.prange(threads):
-        _multiply_share(out, states, weights, columns, mode, starts, (np.int64(thread), threads))
+        shares = expert_shares(starts, weights.shape[1], np.int64(thread), threads)
+        scratch = _scratch(states.shape[1])
+        for expert in range(len(weights)):
+            rows, (first, end) = slice(starts[expert], starts[expert + 1]), shares[expert]
+            if first < end:
+                matrix, scales, own = weights[expert], columns[expert], (first, end)
+                _multiply_panels(out[rows], states[rows], matrix, scales, mode, scratch, own)

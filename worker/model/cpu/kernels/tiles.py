@@ -7,31 +7,35 @@ taken in the order of its terms, so a row's result does not depend on the rows b
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from worker.model.cpu.kernels.codegen import (
+    FEATURES,
+    Matrix,
+    broadcast,
+    call_apart,
+    each_count,
+    load_lanes,
+    opaque,
+    prefetch_line,
+    row_addresses,
+)
 from worker.model.cpu.kernels.simd import Array, Lowered, address, widen
 
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
-
-TILE_ROWS, PANEL = (12, 32) if "+avx512f" in _FEATURES else (6, 16)
+TILE_ROWS, PANEL = (12, 32) if "+avx512f" in FEATURES else (6, 16)
 """The most that fits in the vector registers, beside the operands."""
-HAS_WIDE_TILES = "+avx512f" in _FEATURES
+HAS_WIDE_TILES = "+avx512f" in FEATURES
 """Whether the operands of `multiply_wide` fit in the registers too."""
-MULTIPLIES_BFLOAT16 = "+avx512bf16" in _FEATURES
+MULTIPLIES_BFLOAT16 = "+avx512bf16" in FEATURES
 """Whether it pays to round the left-hand side of `multiply_pairs` to bfloat16."""
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _ROW, _WORDS = ir.VectorType(_FLOAT, PANEL), ir.VectorType(_INT32, PANEL)
 _SHAPE = types.UniTuple(types.int64, 2)
 
-_Matrix = Callable[[Any], Any]
-"""Gives the address of a row."""
 _Body = Callable[[Any, list[Any]], list[Any]]
 """One iteration of the inner loop: from its index and each row's sums to their new sums."""
 
@@ -48,8 +52,8 @@ def multiply_pairs(
     and `2i + 1` of the matrix `prefetch`.
     """
 
-    def emit(builder: Any, matrices: list[_Matrix], rows: Any, pairs: Any, adds: Any) -> None:
-        outs, lefts = matrices[0], _row_addresses(builder, matrices[1], TILE_ROWS)
+    def emit(builder: Any, matrices: list[Matrix], rows: Any, pairs: Any, adds: Any) -> None:
+        outs, lefts = matrices[0], row_addresses(builder, matrices[1], TILE_ROWS)
         rights, prefetch_rows = matrices[2:]
         native = MULTIPLIES_BFLOAT16 and left[0].dtype == right[0].dtype == types.uint16
 
@@ -58,7 +62,7 @@ def multiply_pairs(
             for term in range(2):
                 row = prefetch_rows(builder.add(first, _INT64(term)))
                 for offset in range(0, PANEL, 512 // prefetch[0].dtype.bitwidth):
-                    _prefetch(builder, builder.gep(row, [_INT64(offset)]))
+                    prefetch_line(builder, builder.gep(row, [_INT64(offset)]))
             if native:
                 return _add_dot_products(builder, sums, lefts, first, rights(index))
             for term in range(2):
@@ -71,7 +75,9 @@ def multiply_pairs(
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
         matrices = zip((out, left, right, prefetch), (*args[:3], args[4]), strict=True)
-        _call(context, builder, emit, matrices, [*cgutils.unpack_tuple(builder, args[3]), args[5]])
+        call_apart(
+            context, builder, emit, matrices, [*cgutils.unpack_tuple(builder, args[3]), args[5]]
+        )
 
     return types.void(out, left, right, _SHAPE, prefetch, types.boolean), lower
 
@@ -86,13 +92,13 @@ def multiply_wide(
     back. It prefetches only the even rows of `prefetch`.
     """
 
-    def emit(builder: Any, matrices: list[_Matrix], rows: Any, pairs: Any) -> None:
-        outs, lefts = matrices[0], _row_addresses(builder, matrices[1], TILE_ROWS // 2)
+    def emit(builder: Any, matrices: list[Matrix], rows: Any, pairs: Any) -> None:
+        outs, lefts = matrices[0], row_addresses(builder, matrices[1], TILE_ROWS // 2)
         rights, prefetch_rows = matrices[2:]
 
         def body(index: Any, sums: list[Any]) -> Any:
             first = builder.shl(index, _INT64(1))
-            _prefetch(builder, prefetch_rows(first))
+            prefetch_line(builder, prefetch_rows(first))
             panels = [rights(index), rights(builder.add(index, pairs))]
             for term in range(2):
                 factors = [_terms(builder, panel, term) for panel in panels]
@@ -104,7 +110,7 @@ def multiply_wide(
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
         matrices = zip((out, left, right, prefetch), (*args[:3], args[4]), strict=True)
-        _call(context, builder, emit, matrices, cgutils.unpack_tuple(builder, args[3]))
+        call_apart(context, builder, emit, matrices, cgutils.unpack_tuple(builder, args[3]))
 
     return types.void(out, left, right, _SHAPE, prefetch), lower
 
@@ -116,7 +122,7 @@ def prefetch_panel(typing: Any, array: Any, index: Any) -> Lowered:
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
         first = address(context, builder, array, *args)
         for offset in range(0, PANEL, 512 // array.dtype.bitwidth):
-            _prefetch(builder, builder.gep(first, [_INT64(offset)]))
+            prefetch_line(builder, builder.gep(first, [_INT64(offset)]))
 
     return types.void(array, types.int64), lower
 
@@ -126,7 +132,7 @@ def packed_index(matrix: Array, depth: int, term: int, column: int) -> int:
     """Where element [term, column] lies in a right-hand matrix of an even `depth`, panel by panel.
 
     In bfloat16 the two terms of a column are neighbours, as the processor's dot product wants them.
-    In float32 and int8 all the first terms come first.
+    In float32 all the first terms come first.
     """
     start = (column // PANEL * depth + term // 2 * 2) * PANEL
     if matrix.itemsize == 2:
@@ -138,7 +144,7 @@ def packed_index(matrix: Array, depth: int, term: int, column: int) -> int:
 def widen_pairs(typing: Any, out: Any, weights: Any, pairs: Any) -> Lowered:
     """Copy `pairs` rows of packed weights as float32. The matrices are as for `multiply_pairs`."""
 
-    def emit(builder: Any, matrices: list[_Matrix], count: Any) -> None:
+    def emit(builder: Any, matrices: list[Matrix], count: Any) -> None:
         with cgutils.for_range(builder, count) as loop:
             target = builder.bitcast(matrices[0](loop.index), _ROW.as_pointer())
             for term in range(2):
@@ -146,48 +152,16 @@ def widen_pairs(typing: Any, out: Any, weights: Any, pairs: Any) -> Lowered:
                 builder.store(values, builder.gep(target, [_INT64(term)]), align=4)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _call(context, builder, emit, zip((out, weights), args, strict=False), [args[2]])
+        call_apart(context, builder, emit, zip((out, weights), args, strict=False), [args[2]])
 
     return types.void(out, weights, types.int64), lower
 
 
-def _call(
-    context: Any, builder: Any, emit: Callable[..., None], matrices: Any, others: list[Any]
-) -> None:
-    """Put what `emit` writes in a function of its own, where it has every register to itself."""
-    layouts = []
-    for kind, value in matrices:
-        array, first, stride = cgutils.unpack_tuple(builder, value)
-        layouts += [address(context, builder, kind[0], array, first), stride]
-    kind = ir.FunctionType(ir.VoidType(), [each.type for each in (*layouts, *others)])
-    function = ir.Function(builder.module, kind, builder.module.get_unique_name("tile"))
-    function.linkage = "internal"
-    function.attributes.add("noinline")
-    inner = ir.IRBuilder(function.append_basic_block())
-
-    def matrix(at: int) -> _Matrix:
-        return lambda row: inner.gep(function.args[at], [inner.mul(row, function.args[at + 1])])
-
-    emit(inner, [matrix(at) for at in range(0, len(layouts), 2)], *function.args[len(layouts) :])
-    inner.ret_void()
-    builder.call(function, [*layouts, *others])
-
-
-def _row_addresses(builder: Any, matrix: _Matrix, rows: int) -> list[Any]:
-    """Opaque, or the inner loop would work each one out from the one before."""
-    return [_opaque(builder, matrix(_INT64(row))) for row in range(rows)]
-
-
 def _emit_tiles(
-    builder: Any, outs: _Matrix, panels: int, rows: Any, pairs: Any, add: Any, body: _Body
+    builder: Any, outs: Matrix, panels: int, rows: Any, pairs: Any, add: Any, body: _Body
 ) -> None:
     """A loop of its own for each number of rows."""
-    done = builder.append_basic_block()
-    switch = builder.switch(rows, done)
-    for count in range(1, TILE_ROWS // panels + 1):
-        case = builder.append_basic_block()
-        switch.add_case(_INT64(count), case)
-        builder.position_at_end(case)
+    for count in each_count(builder, rows, TILE_ROWS // panels):
         starts = [builder.bitcast(outs(_INT64(row)), _ROW.as_pointer()) for row in range(count)]
         targets = [builder.gep(row, [_INT64(panel)]) for row in starts for panel in range(panels)]
         cells = [cgutils.alloca_once(builder, _ROW) for _ in targets]
@@ -199,8 +173,6 @@ def _emit_tiles(
                 builder.store(total, cell)
         for target, cell in zip(targets, cells, strict=True):
             builder.store(builder.load(cell), target, align=4)
-        builder.branch(done)
-    builder.position_at_end(done)
 
 
 def _add_products(builder: Any, sums: list[Any], lefts: list[Any], at: Any, factors: Any) -> Any:
@@ -220,12 +192,11 @@ def _terms(builder: Any, pointer: Any, term: int) -> Any:
     """The first or second terms of a row of packed weights, in float32."""
     if pointer.type.pointee == ir.IntType(16):
         # Kept for the second term, the pairs would push two sums out of AVX2's registers.
-        words = builder.bitcast(_opaque(builder, pointer) if term else pointer, _INT32.as_pointer())
-        pairs = _load_vector(builder, words, PANEL)
+        words = builder.bitcast(opaque(builder, pointer) if term else pointer, _INT32.as_pointer())
+        pairs = load_lanes(builder, words, PANEL)
         bits = builder.and_(pairs, _WORDS(-(2**16))) if term else builder.shl(pairs, _WORDS(16))
         return builder.bitcast(bits, _ROW)
-    values = _load_vector(builder, builder.gep(pointer, [_INT64(term * PANEL)]), PANEL)
-    return values if values.type == _ROW else builder.sitofp(values, _ROW)
+    return load_lanes(builder, builder.gep(pointer, [_INT64(term * PANEL)]), PANEL)
 
 
 def _add_dot_products(builder: Any, sums: list[Any], lefts: list[Any], at: Any, right: Any) -> Any:
@@ -233,7 +204,7 @@ def _add_dot_products(builder: Any, sums: list[Any], lefts: list[Any], at: Any, 
     half, pairs = ir.VectorType(_FLOAT, 16), ir.VectorType(_Bfloat16(), 32)
     kind = ir.FunctionType(half, [half, pairs, pairs])
     dot = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx512bf16.dpbf16ps.512")
-    factors = _load_vector(builder, builder.bitcast(right, _INT32.as_pointer()), PANEL)
+    factors = load_lanes(builder, builder.bitcast(right, _INT32.as_pointer()), PANEL)
 
     def part(vector: Any, first: int) -> Any:
         lanes = ir.VectorType(_INT32, 16)(list(range(first, first + 16)))
@@ -263,26 +234,3 @@ class _Bfloat16(ir.HalfType):  # type: ignore[misc]
 
     def __str__(self) -> str:
         return "bfloat"
-
-
-def _opaque(builder: Any, value: Any) -> Any:
-    """The same value, but LLVM no longer knows where it came from."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], False)
-
-
-def _load_vector(builder: Any, pointer: Any, count: int) -> Any:
-    vector = ir.VectorType(pointer.type.pointee, count)
-    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
-
-
-def broadcast(builder: Any, scalar: Any, count: int) -> Any:
-    lane = builder.insert_element(ir.VectorType(scalar.type, count)(None), scalar, _INT32(0))
-    return builder.shuffle_vector(lane, lane, ir.VectorType(_INT32, count)(None))
-
-
-def _prefetch(builder: Any, pointer: Any) -> None:
-    """For reading, into the second-level cache. An address that is not mapped does no harm."""
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
-    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    target = builder.bitcast(pointer, cgutils.voidptr_t)
-    builder.call(function, [target, _INT32(0), _INT32(2), _INT32(1)])

@@ -13,8 +13,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, overload, register_model
 
+from worker.model.cpu.kernels.codegen import broadcast
 from worker.model.cpu.kernels.simd import Lowered, address, narrow, widen
-from worker.model.cpu.kernels.tiles import PANEL, broadcast
+from worker.model.cpu.kernels.tiles import PANEL
 
 Vector = Any
 
@@ -58,24 +59,49 @@ def store_vector(typing: Any, array: Any, index: Any, count: Any, vector: Any) -
     """The reverse of `load_vector`."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = _pointer(context, builder, array, args)
-        stored = narrow(builder, args[3]) if array.dtype == types.uint16 else args[3]
-        with builder.if_else(_is_whole(builder, args[2]), likely=True) as (whole, part):
-            with whole:
-                builder.store(stored, pointer, align=1)
-            with part:
-                _copy(builder, pointer, cgutils.alloca_once_value(builder, stored), args[2])
+        _store(context, builder, array, args[:3], args[3])
 
     return types.void(array, types.int64, types.int64, _VECTOR), lower
 
 
-def _pointer(context: Any, builder: Any, kind: Any, args: Any) -> Any:
+@intrinsic
+def store_half(typing: Any, array: Any, index: Any, count: Any, vector: Any) -> Lowered:
+    """`store_vector` for its first half. No code is made for the lanes of the other."""
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        lanes = ir.VectorType(_INT32, PANEL // 2)(list(range(PANEL // 2)))
+        _store(context, builder, array, args[:3], builder.shuffle_vector(args[3], args[3], lanes))
+
+    return types.void(array, types.int64, types.int64, _VECTOR), lower
+
+
+@intrinsic
+def swap_halves(typing: Any, vector: Any) -> Lowered:
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = _WORDS([lane ^ PANEL // 2 for lane in range(PANEL)])
+        return builder.shuffle_vector(args[0], args[0], lanes)
+
+    return _VECTOR(_VECTOR), lower
+
+
+def _store(context: Any, builder: Any, kind: Any, args: Any, vector: Any) -> None:
+    lanes = vector.type.count
+    pointer = _pointer(context, builder, kind, args, lanes)
+    stored = narrow(builder, vector) if kind.dtype == types.uint16 else vector
+    with builder.if_else(_is_whole(builder, args[2], lanes), likely=True) as (whole, part):
+        with whole:
+            builder.store(stored, pointer, align=1)
+        with part:
+            _copy(builder, pointer, cgutils.alloca_once_value(builder, stored), args[2])
+
+
+def _pointer(context: Any, builder: Any, kind: Any, args: Any, lanes: int = PANEL) -> Any:
     first = address(context, builder, kind, args[0], args[1])
-    return builder.bitcast(first, ir.VectorType(first.type.pointee, PANEL).as_pointer())
+    return builder.bitcast(first, ir.VectorType(first.type.pointee, lanes).as_pointer())
 
 
-def _is_whole(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed(">=", count, _INT64(PANEL))
+def _is_whole(builder: Any, count: Any, lanes: int = PANEL) -> Any:
+    return builder.icmp_signed(">=", count, _INT64(lanes))
 
 
 def _load_part(builder: Any, pointer: Any, count: Any) -> Any:
@@ -159,7 +185,7 @@ sum_of, largest_of = _reduction("fadd", 0.0), _reduction("fmax")
 
 @numba.njit(forceinline=True)
 def exp2(x: Vector) -> Vector:
-    """2 to the power of `x <= 0`, to float32's precision, but never less than 2 ** -100."""
+    """2 to the power of `x <= 100`, to float32's precision, but never less than 2 ** -100."""
     x = larger(-100.0, x)
     # Adding 1.5 * 2 ** 23 rounds to a whole number, and leaves that number in the lowest bits.
     biased = x + (1.5 * 2**23 + 127)
@@ -171,12 +197,13 @@ def exp2(x: Vector) -> Vector:
 
 
 @numba.njit(forceinline=True)
+def times_sigmoid(x: Vector, y: Vector) -> Vector:
+    return x / (1.0 + exp2(_smaller(100.0, y * -1.4426950408889634)))
+
+
+@numba.njit(forceinline=True)
 def silu(x: Vector) -> Vector:
-    # The sigmoid is the softmax of x and 0.
-    twos = x * 1.4426950408889634
-    largest = larger(0.0, twos)
-    own = exp2(twos - largest)
-    return x * own / (own + exp2(0.0 - largest))
+    return times_sigmoid(x, x)
 
 
 @numba.njit(forceinline=True)
