@@ -43,7 +43,7 @@ class Lineup:
             if name not in SERVERS:
                 entries.append(Entry(name, self._started[name]))
                 continue
-            sweep = settings.flags_to_try(name, load, arguments.settings)
+            sweep = settings.flags_to_try(name, load, arguments.settings, arguments.cut)
             for flags in sweep:
                 shown = f"{name} [{flags}]" if len(sweep) > 1 else name
                 entries.append(Entry(shown, self._server(name, load, flags), flags))

@@ -1,6 +1,7 @@
 """llama.cpp and vLLM as contenders. Neither takes any CPU time outside its own turn."""
 
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -19,7 +20,7 @@ from inferq.processes import ProcessTree
 from worker.backends.engines.launch import HOST, listening
 
 _POLL_SECONDS = 0.1
-_LOG_TAIL = 3000
+_LOG_LINES = 5
 
 
 class Server:
@@ -35,7 +36,7 @@ class Server:
         )
         while not self._is_ready():
             if self._tree.exit_code is not None:
-                raise RuntimeError(f"The server has exited. {self._log_tail()}")
+                raise RuntimeError(f"The server has exited. From its log:\n{self._log_excerpt()}")
             time.sleep(_POLL_SECONDS)
 
     def get(self, route: str) -> httpx.Response:
@@ -63,9 +64,12 @@ class Server:
             return self.get("/health").is_success
         return False
 
-    def _log_tail(self) -> str:
+    def _log_excerpt(self) -> str:
+        """Its errors too, as vLLM ends with pages of tracebacks that do not name the cause."""
         self._log.seek(0)
-        return "Its log ends:\n" + self._log.read().decode(errors="replace")[-_LOG_TAIL:]
+        lines = self._log.read().decode(errors="replace").splitlines()
+        errors = [line for line in lines[:-_LOG_LINES] if re.search(r"[Ee]rror:", line)]
+        return "\n".join(errors[:_LOG_LINES] + lines[-_LOG_LINES:])
 
 
 @dataclass

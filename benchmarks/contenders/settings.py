@@ -34,6 +34,9 @@ BEST = {
 }
 """By server and load: the fastest of the sweeps in docs/explanation/performance.md."""
 
+BEST_WHEN_CUT = {server: {"label": "-np 1 -c 1024 -fa on"} for server in (LLAMA, LLAMA_Q8)}
+"""Its few lines have one prefix, which each slot would compute again."""
+
 BY_SLOT = ("label",)
 """The loads that llama.cpp gets slot by slot, as its slots share no prompt cache."""
 
@@ -62,9 +65,10 @@ def contender_name(word: str) -> str:
     return word.replace("-", " ")
 
 
-def flags_to_try(server: str, load: str, given: list[Settings]) -> list[str]:
+def flags_to_try(server: str, load: str, given: list[Settings], is_cut: bool) -> list[str]:
     chosen = [each.flags for each in given if each.server == server and load in each.loads]
-    return chosen or [BEST[server][load]]
+    best = BEST[server] | (BEST_WHEN_CUT.get(server, {}) if is_cut else {})
+    return chosen or [best[load]]
 
 
 def llama_command(program: str, gguf: str, threads: int, flags: str) -> list[str]:
