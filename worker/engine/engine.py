@@ -44,7 +44,8 @@ class PagedEngine:
         self._in_flight: deque[tuple[Plan, Step]] = deque()
         self._drafts: dict[Sequence, deque[tuple[int, Tensor]]] = {}
         """The last step's draft tokens, each with the logits that follow it."""
-        self._advanced: list[Sequence] = []
+        self._constrained: dict[Sequence, None] = {}
+        """Those with a constraint that have just gained a token, after which one may be forced."""
         self._full_limits = limits
         self._good_steps = 0
         state_slots = getattr(runner, "state_slots", 0)  # Ranks and stages have none.
@@ -92,7 +93,7 @@ class PagedEngine:
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._searches:
             self._searches.end(sequence)
-        self.scheduler.remove(sequence)
+        self._release(sequence)
 
     @torch.inference_mode()
     def step(self) -> list[Sequence]:
@@ -102,11 +103,16 @@ class PagedEngine:
         at the very token that completes it.
         """
         advanced = self._verify_drafts() + self._append_forced() or self._run_next()
-        self._advanced = advanced
+        self._constrained = dict.fromkeys(each for each in advanced if each.constraint)
         for sequence in advanced:
             if sequence.finish_reason:
-                self.scheduler.remove(sequence)
+                self._release(sequence)
         return advanced
+
+    def _release(self, sequence: Sequence) -> None:
+        self._drafts.pop(sequence, None)
+        self._constrained.pop(sequence, None)
+        self.scheduler.remove(sequence)
 
     def _verify_drafts(self) -> list[Sequence]:
         self._drafts = {
@@ -124,7 +130,7 @@ class PagedEngine:
     def _append_forced(self) -> list[Sequence]:
         """A later step computes these tokens, as one chunk with the token before them."""
         forced = []
-        for sequence in self._advanced:
+        for sequence in self._constrained:
             waits = sequence.blocks and not (sequence.in_flight or sequence in self._drafts)
             if waits and (token := sequence.forced_token()) is not None:
                 sequence.append(token)
