@@ -6,22 +6,21 @@ question that one of their sentences answers. docs/explanation/performance.md ha
 
 import argparse
 import json
-import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from benchmarks.command import INFERQ
+from benchmarks.contenders.servers import Server
 from benchmarks.machine import describe_machine
 from benchmarks.workloads import ADJECTIVES, MODEL, NOUNS, VERBS
-from inferq.cli.local_coordinator import private_coordinator
 from inferq.protocol.endpoints import COMPLETIONS
-from inferq.protocol.worker_options import WorkerOptions
-from inferq.runs.targets import private_target
-from inferq.runs.waiting import POLL_SECONDS
 from inferq.terminal import print_table
 
 SHOTS = 5
@@ -67,26 +66,34 @@ def run_harness(folder: Path, task: str, backend: str, *options: str) -> dict[st
     command = [sys.executable, "-m", "lm_eval", "--model", backend, *options, "--tasks", task]
     command += ["--include_path", str(folder), "--output_path", str(out), "--log_samples"]
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as harness:
+        log = [
+            (time.perf_counter(), line.decode(errors="replace")) for line in harness.stderr or ()
+        ]
     seconds = time.perf_counter() - start
-    if done.returncode:
-        sys.exit(done.stderr)
+    if harness.returncode:
+        sys.exit("".join(line for _, line in log))
+    asked = next(at for at, line in log if re.search(r"Running \w+ requests", line))
+    answered = next(at for at, line in log if "Saving results" in line)
     [summary], [samples] = out.rglob("results_*.json"), out.rglob("samples_*.jsonl")
     metric = TASKS[task]["metric_list"][0]["metric"]
     answers = [json.loads(line)["filtered_resps"] for line in samples.read_text().splitlines()]
     score = json.loads(summary.read_text())["results"][task][f"{metric},none"]
-    return {"seconds": seconds, "score": score, "answers": [a for each in answers for a in each]}
+    return {
+        "seconds": seconds,
+        "answering": answered - asked,
+        "score": score,
+        "answers": [answer for each in answers for answer in each],
+    }
 
 
 def through_inferq(folder: Path, task: str, model: str) -> dict[str, Any]:
-    """The time includes starting inferq and loading the model, as the other side's does."""
+    """As in docs/howto/evals.md, so the model loads while the harness starts. Both are timed."""
     start = time.perf_counter()
-    options = WorkerOptions(model=model, dtype="float32")
-    with private_target(folder / task / "queue", options, private_coordinator) as target:
-        while target.obstacle({model}):
-            time.sleep(POLL_SECONDS)
-        os.environ["OPENAI_API_KEY"] = target.api_key  # Where the harness looks for it.
-        settings = f"model={model},base_url={target.client.url}{COMPLETIONS.url},num_concurrent=4"
+    serve = [*INFERQ, "serve", "--model", model, "--dtype", "float32"]
+    with ExitStack() as stack:
+        server = Server([*serve, "--data-dir", str(folder / task / "queue")], stack)
+        settings = f"model={model},base_url={server.url}{COMPLETIONS.url},num_concurrent=4"
         run = run_harness(
             folder, task, "local-completions", "--model_args", settings, "--batch_size", "16"
         )
@@ -107,7 +114,8 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     arguments = parser.parse_args()
     print(f"CPU: {describe_machine()}; {arguments.model} in float32", flush=True)
-    rows: list[Any] = [("task", "inferq score", "hf score", "inferq s", "hf s", "ratio", "answers")]
+    times = ("inferq s", "hf s", "ratio", "of which answering", "hf's", "ratio")
+    rows: list[Any] = [("task", "inferq score", "hf score", *times, "answers")]
     stock = ["--model_args", f"pretrained={arguments.model},dtype=float32", "--device", "cpu"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -116,8 +124,9 @@ def main() -> None:
             ours = through_inferq(folder, task, arguments.model)
             theirs = run_harness(folder, task, "hf", *stock, "--batch_size", "8")
             row = [task, f"{ours['score']:.3f}", f"{theirs['score']:.3f}"]
-            row += [f"{ours['seconds']:.1f}", f"{theirs['seconds']:.1f}"]
-            row.append(f"{theirs['seconds'] / ours['seconds']:.1f}x")
+            for span in "seconds", "answering":
+                row += [f"{ours[span]:.1f}", f"{theirs[span]:.1f}"]
+                row.append(f"{theirs[span] / ours[span]:.1f}x")
             rows.append([*row, difference(ours["answers"], theirs["answers"])])
     print_table(rows)
 
