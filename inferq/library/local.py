@@ -63,9 +63,9 @@ class LocalClient(Client):
         self._unfinished.add(batch.id)
         return batch
 
-    def batch(self, id: str) -> Batch:
+    def batch(self, id: str, *, wait: float = 0) -> Batch:
         """Raises if the batch can never end, since no other worker will come."""
-        batch = super().batch(id)
+        batch = super().batch(id, wait=wait)
         if batch.ended:
             self._unfinished.discard(id)
         elif self._local.failure:

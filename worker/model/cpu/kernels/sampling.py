@@ -69,7 +69,8 @@ def _likeliest(logits: Array, peaks: Array, count: int) -> Array:
         for token in range(block * _BLOCK, min((block + 1) * _BLOCK, len(logits))):
             if not load(logits, token) < least:
                 tokens[found], found = token, found + 1
-    return _keep_largest(logits, tokens[:found], count)
+    likeliest: Array = _keep_largest(logits, tokens[:found], count)
+    return likeliest
 
 
 @kernel(error_model="numpy", fastmath=REORDER)
@@ -82,7 +83,7 @@ def _mass(logits: Array, peaks: Array, top: float, temperature: float, least: fl
             for token in range(block * _BLOCK, min((block + 1) * _BLOCK, len(logits))):
                 logit = load(logits, token)
                 part += exp((logit - top) * scale) if logit >= least else np.float32(0)
-            total += part
+            total += float(part)
     return total
 
 
@@ -96,7 +97,8 @@ def _mix(bits: np.uint32) -> np.uint32:
 
 @numba.njit(forceinline=True)
 def _random_bits(token: int, first_key: int, second_key: int) -> np.uint32:
-    return _mix(np.uint32(_mix(np.uint32(token ^ first_key)) + second_key))
+    bits: np.uint32 = _mix(np.uint32(_mix(np.uint32(token ^ first_key)) + second_key))
+    return bits
 
 
 @kernel(error_model="numpy")
