@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from inferq.protocol.errors import InvalidRequest
 from inferq.protocol.fields import invalid
 from worker.model.errors import LoadError
+from worker.requests.text.prefix_encoder import PrefixEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,6 +41,7 @@ class Vocabulary:
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._before = self.decode(self._anchor)
         self._after = self.decode(self._anchor * 2).removeprefix(self._before)
+        self._encoder = PrefixEncoder(tokenizer)
         self._token_bytes: dict[int, bytes] = {}
         self._labels: dict[int, str] = {}
         self._check_round_trip()
@@ -50,10 +52,7 @@ class Vocabulary:
             least = len(text) // self._longest_token
             if least > self.context_length:
                 raise self.context_exceeded(param, f"but the prompt has at least {least}")
-        tokens: list[int] = self.tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, verbose=False
-        )
-        return tokens
+        return self._encoder.encode(text, add_special_tokens)
 
     def context_exceeded(self, param: str, reason: str) -> InvalidRequest:
         message = f"The context length is {self.context_length} tokens, {reason}."
