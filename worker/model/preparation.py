@@ -18,7 +18,7 @@ from worker.model.errors import LoadError, NotPaged, describe_fault
 from worker.model.layer_pass import check_passes
 from worker.model.load.devices import choose_kv_dtype, free_bytes, is_out_of_memory, takes_cuda_path
 from worker.model.load.loading import LoadedModel
-from worker.model.load.memory import RankMemory, memory_error, pool_size, size, smaller_weights
+from worker.model.load.memory import RankMemory, memory_error, more_room, pool_size, size
 from worker.model.lora.adapters import attach_adapters
 from worker.model.runner import Runner
 from worker.model.step import BLOCK_SIZE, Step, blank_step
@@ -65,7 +65,7 @@ def prepare_runner(
     except Exception as error:
         if not is_out_of_memory(error):
             raise NotPaged(f"preparing it raised {describe_fault(error)}") from error
-        remedies = ["a small --kv-cache-size", *smaller_weights(options, device, dtype)]
+        remedies = ["a small --kv-cache-size", *more_room(options, device, dtype)]
         needs = f"its weights of {size(weights)} are loaded"
         available = f"{device} has no room for a step and a pool"
         raise memory_error(needs, available, remedies) from error

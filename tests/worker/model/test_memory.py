@@ -291,3 +291,18 @@ def test_a_gpu_is_filled_to_its_share_and_the_largest_step_stays_within_it(tmp_p
     with torch.inference_mode():
         sampler.extend(sequences, logits[: len(sequences)])
     assert 0.7 * share < torch.cuda.max_memory_allocated(GPU) <= share
+
+
+@pytest.mark.parametrize(
+    ("device", "given", "named"),
+    [
+        (CPU, {}, ["--quantize int8", "--engine llama.cpp"]),
+        (CPU, {"quantize": "int8"}, ["--engine llama.cpp"]),
+        (CPU, {"serve_layers": True}, []),
+        (GPU, {}, ["--engine vllm"]),
+    ],
+)
+def test_weights_that_leave_no_room_for_a_pool_are_told_of_smaller_ones(device, given, named):
+    with pytest.raises(LoadError) as refusal:
+        blocks(RankMemory(free=MIB, weights=GIB), device, **given)
+    assert re.findall(r"--(?:quantize|engine) [\w.]*\w", str(refusal.value)) == named

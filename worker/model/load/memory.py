@@ -206,7 +206,7 @@ def _pool_bytes(
         needs = f"it needs {size(weights + step + least)}: {size(weights)} of weights"
         needs += f", {size(step)} for a step" if step else ""
         needs += f" and a KV pool of {size(least)} for {context}"
-        remedies = smaller_weights(options, device, dtype)
+        remedies = more_room(options, device, dtype)
         if step + least <= free:
             remedies.insert(0, "a higher --gpu-memory-utilization")
         if tokens and (for_blocks := left - least_states) >= 2 * block_bytes:
@@ -226,6 +226,17 @@ def smaller_weights(options: WorkerOptions, device: torch.device, dtype: torch.d
         remedies.append(f"--world-size up to {torch.cuda.device_count()}")
     stages = "more stages (--stage)" if options.stage else "--stage K/N"
     return [*remedies, f"{stages} on several machines"]
+
+
+def more_room(options: WorkerOptions, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """For weights that have loaded, and leave too little for a step or the pool."""
+    remedies = smaller_weights(options, device, dtype)
+    if options.serve_layers:  # Its backward needs the built-in engine and unrounded weights.
+        return remedies
+    on_gpu = device.type == "cuda"
+    if not (on_gpu or options.quantize):
+        remedies.insert(0, "--quantize int8")
+    return [*remedies, f"--engine {'vllm' if on_gpu else 'llama.cpp'} with a quantised checkpoint"]
 
 
 def memory_error(needs: str, available: str, remedies: list[str]) -> LoadError:
