@@ -1,13 +1,16 @@
 """Reads batches' input files into lines, and checks their envelopes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from itertools import chain
 
 from coordinator.store import Store
 from coordinator.store.batches.ingest import Cursor, InputChunk, InputLine, releasing_gil
+from coordinator.store.batches.lines import whole_lines
 from coordinator.store.db.ids import encode_custom_id
 from inferq.protocol.endpoints import ENDPOINTS
 from inferq.protocol.images.bodies import MAX_REQUEST_BYTES, MAX_TEXT_BYTES, exceeds_limits
-from inferq.protocol.records import LineError
+from inferq.protocol.previews import shorten
+from inferq.protocol.records import ROW_FIELD, LineError
 from inferq.protocol.text import InvalidJson, decode, parse_object
 
 MAX_LINE_BYTES = MAX_TEXT_BYTES
@@ -17,6 +20,7 @@ MAX_CUSTOM_ID_BYTES = 2048
 
 LINES_PER_CHUNK = 2000
 _BYTES_PER_CHUNK = 4 * 2**20
+_MAX_FAULT_CHARACTERS = 2000
 
 
 def ingest_batches(store: Store) -> bool:
@@ -29,16 +33,16 @@ def ingest_batches(store: Store) -> bool:
 
 def read_chunk(cursor: Cursor, blocks: Iterable[bytes]) -> InputChunk:
     chunk = InputChunk(cursor.bytes_read, cursor.lines_read)
-    for raw in releasing_gil(_physical_lines(blocks)):
+    for raw in releasing_gil(chain.from_iterable(whole_lines(blocks, MAX_REQUEST_BYTES))):
         offset = chunk.bytes_read
         chunk.lines_read += 1
-        chunk.bytes_read += len(raw)
+        chunk.bytes_read = min(offset + len(raw) + 1, cursor.file_bytes)  # The last may lack LF.
         if exceeds_limits(raw, MAX_LINE_BYTES):
             message = f"This line is longer than {LINE_LIMITS}."
             chunk.errors.append(_error(chunk.lines_read, "line_too_long", message))
             chunk.bytes_read = cursor.file_bytes  # the batch has failed, so read no further
             break
-        text = decode(raw).rstrip("\r\n")
+        text = decode(raw).rstrip("\r")
         if text.strip():
             parsed = _parse_line(chunk.lines_read, offset, text, cursor.endpoint)
             if isinstance(parsed, InputLine):
@@ -51,21 +55,6 @@ def read_chunk(cursor: Cursor, blocks: Iterable[bytes]) -> InputChunk:
         ):
             break
     return chunk
-
-
-def _physical_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    """Lines with their endings. One that outgrows the limit is cut short, and is the last."""
-    begun: list[bytes] = []
-    for block in blocks:
-        start = 0
-        while end := block.find(b"\n", start) + 1:
-            yield b"".join([*begun, block[start:end]])
-            begun, start = [], end
-        begun.append(block[start:])
-        if sum(map(len, begun)) > MAX_REQUEST_BYTES:
-            break
-    if any(begun):
-        yield b"".join(begun)
 
 
 def _parse_line(number: int, offset: int, text: str, endpoint: str) -> InputLine | LineError:
@@ -90,6 +79,11 @@ def _parse_line(number: int, offset: int, text: str, endpoint: str) -> InputLine
         return _error(number, "invalid_url", f"'url' must be {' or '.join(ENDPOINTS)}.", "url")
     if not isinstance(body, dict):
         return _error(number, "invalid_body", "'body' must be a JSON object.", "body")
+    match envelope.get(ROW_FIELD):
+        case {"fault": str(fault)}:
+            return InputLine(
+                number, offset, encoded_id, url, body, shorten(fault, _MAX_FAULT_CHARACTERS)
+            )
     return InputLine(number, offset, encoded_id, url, body)
 
 

@@ -53,6 +53,8 @@ class InputLine(NamedTuple):
     custom_id: bytes
     url: str
     body: dict[str, Any]
+    fault: str | None = None
+    """Why a table's row could not be made into a request, which its body is too empty to show."""
 
 
 @dataclass
@@ -176,7 +178,8 @@ def _check(cursor: Cursor, line: InputLine, earlier: Responses) -> _Checked:
         request, body, needs, seed = accept(url, line.body, earlier=earlier)
     except InvalidRequest as error:
         job = NewJob(job_id, batch_id=batch_id, custom_id=line.custom_id, input_offset=line.offset)
-        return _Checked(line.number, job, JobResult.refused(error))
+        reason = InvalidRequest(line.fault) if line.fault else error
+        return _Checked(line.number, job, JobResult.refused(reason))
     joined = join_capabilities(needs)
     key = QueueKey(batch_id, url, request.model, joined, False, cursor.priority, cursor.owner)
     position = prefix_position(request.shared_prefix())

@@ -1,5 +1,6 @@
 """Finds a batch's lines in its input file."""
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
@@ -22,8 +23,11 @@ def read_line(database: Database, file: DbRow, number: int, offset: int | None) 
     return well_formed(decode(line)).strip()
 
 
-def whole_lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """The lines that end in each chunk, without their line feeds."""
+def whole_lines(chunks: Iterable[bytes], longest: float = math.inf) -> Iterator[list[bytes]]:
+    """The lines that end in each chunk, without their line feeds.
+
+    A line that outgrows `longest` bytes is read no further than its chunk, and is the last.
+    """
     begun: list[bytes] = []
     for chunk in chunks:
         *lines, rest = chunk.split(b"\n")
@@ -31,5 +35,7 @@ def whole_lines(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
             yield [b"".join([*begun, lines[0]]), *lines[1:]]
             begun = []
         begun.append(rest)
+        if sum(map(len, begun)) > longest:
+            break
     if any(begun):
         yield [b"".join(begun)]

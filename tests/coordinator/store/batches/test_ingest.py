@@ -146,3 +146,21 @@ def test_a_batch_has_a_model_if_its_lines_name_just_one(store, catch_up):
     assert store.batches.get(one).model is None
     catch_up()
     assert [store.batches.get(batch_id).model for batch_id in (one, two)] == ["m", None]
+
+
+def test_a_row_that_could_not_become_a_request_fails_with_its_own_reason(store):
+    def row(custom_id, fault, body):
+        envelope = {"custom_id": custom_id, "body": body, "inferq_row": fault}
+        return json.dumps(envelope).encode() + b"\n"
+
+    reasons = ["'a.png' is not an image.", "The column 'text' is empty \ud800", "long " * 1000]
+    data = [row(f"bad{i}", {"fault": each}, {"model": "m"}) for i, each in enumerate(reasons)]
+    data += [row(f"odd{i}", each, {"model": "m"}) for i, each in enumerate([{"fault": 1}, []])]
+    replies = run(store, b"".join([*data, row("sound", {"fault": "Mended."}, body())]))
+    assert replies.pop("sound")["status_code"] == 200
+    said = {custom_id: reply["body"]["error"]["message"] for custom_id, reply in replies.items()}
+    assert (said["bad0"], said["bad1"]) == (reasons[0], "The column 'text' is empty ?")
+    assert len(said["bad2"]) <= 2001
+    assert said["odd0"] == said["odd1"] == "The parameter 'prompt' is required."
+    with store.database.read() as connection:
+        assert sorted(connection.scalars(select(tables.causes.c.lines))) == [1, 1, 1, 2]
