@@ -8,12 +8,12 @@ import argparse
 import json
 import random
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from benchmarks.command import INFERQ
@@ -21,6 +21,7 @@ from benchmarks.contenders.servers import Server
 from benchmarks.machine import describe_machine
 from benchmarks.workloads import ADJECTIVES, MODEL, NOUNS, VERBS
 from inferq.protocol.endpoints import COMPLETIONS
+from inferq.protocol.worker_options import QUANTIZATIONS
 from inferq.terminal import print_table
 
 SHOTS = 5
@@ -38,6 +39,8 @@ TASKS = {
         "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "]}],
     },
 }
+# The same examples before every question, as in MMLU, BBH and gsm8k_cot.
+TASKS["stories_fixed"] = TASKS["stories_generate"] | {"fewshot_config": {"sampler": "first_n"}}
 
 
 def story(rng: random.Random) -> dict[str, Any]:
@@ -66,10 +69,8 @@ def run_harness(folder: Path, task: str, backend: str, *options: str) -> dict[st
     command = [sys.executable, "-m", "lm_eval", "--model", backend, *options, "--tasks", task]
     command += ["--include_path", str(folder), "--output_path", str(out), "--log_samples"]
     start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as harness:
-        log = [
-            (time.perf_counter(), line.decode(errors="replace")) for line in harness.stderr or ()
-        ]
+    with Popen(command, stdout=DEVNULL, stderr=PIPE, text=True) as harness:
+        log = [(time.perf_counter(), line) for line in harness.stderr or ()]
     seconds = time.perf_counter() - start
     if harness.returncode:
         sys.exit("".join(line for _, line in log))
@@ -87,13 +88,15 @@ def run_harness(folder: Path, task: str, backend: str, *options: str) -> dict[st
     }
 
 
-def through_inferq(folder: Path, task: str, model: str) -> dict[str, Any]:
+def through_inferq(folder: Path, task: str, model: str, flags: list[str]) -> dict[str, Any]:
     """As in docs/howto/evals.md, so the model loads while the harness starts. Both are timed."""
     start = time.perf_counter()
-    serve = [*INFERQ, "serve", "--model", model, "--dtype", "float32"]
+    serve = [*INFERQ, "serve", "--model", model, "--dtype", "float32", *flags]
     with ExitStack() as stack:
         server = Server([*serve, "--data-dir", str(folder / task / "queue")], stack)
         settings = f"model={model},base_url={server.url}{COMPLETIONS.url},num_concurrent=4"
+        if TASKS[task]["output_type"] == "generate_until":
+            settings += ",tokenizer_backend=none"
         run = run_harness(
             folder, task, "local-completions", "--model_args", settings, "--batch_size", "16"
         )
@@ -112,8 +115,10 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--questions", type=int, default=40)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--quantize", choices=QUANTIZATIONS, help="on inferq's side")
     arguments = parser.parse_args()
-    print(f"CPU: {describe_machine()}; {arguments.model} in float32", flush=True)
+    flags = ["--quantize", arguments.quantize] if arguments.quantize else []
+    print(f"CPU: {describe_machine()}; {arguments.model} in float32", *flags, flush=True)
     times = ("inferq s", "hf s", "ratio", "of which answering", "hf's", "ratio")
     rows: list[Any] = [("task", "inferq score", "hf score", *times, "answers")]
     stock = ["--model_args", f"pretrained={arguments.model},dtype=float32", "--device", "cpu"]
@@ -121,7 +126,7 @@ def main() -> None:
         folder = Path(name)
         write_tasks(folder, arguments.questions)
         for task in arguments.tasks:
-            ours = through_inferq(folder, task, arguments.model)
+            ours = through_inferq(folder, task, arguments.model, flags)
             theirs = run_harness(folder, task, "hf", *stock, "--batch_size", "8")
             row = [task, f"{ours['score']:.3f}", f"{theirs['score']:.3f}"]
             for span in "seconds", "answering":
