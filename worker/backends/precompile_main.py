@@ -7,6 +7,7 @@ import os
 import sys
 
 from inferq.processes import exit_with_parent
+from inferq.protocol.worker_options import WorkerOptions
 from worker.imports import import_transformers, long_lived
 
 _POOL_BYTES = 2**20
@@ -29,6 +30,7 @@ def compile_kernels(dtype: str, stored: str, quantize: str) -> None:
         import_transformers()
         from worker.model.attention.interface import IMPLEMENTATION, use_attention
         from worker.model.checks.probe import PROBE_BLOCKS, Probe
+        from worker.model.load.devices import choose_kv_dtype
         from worker.model.random_models import TINY, random_model, runner_for
         from worker.model.runner import Runner
 
@@ -36,12 +38,13 @@ def compile_kernels(dtype: str, stored: str, quantize: str) -> None:
         random_model("llama", TINY, cpu, getattr(torch, stored)).to(getattr(torch, dtype))
         for _ in range(2)
     )
-    probe = Probe(unfused)
+    probe = Probe(unfused, quantized=bool(quantize))
     use_attention(unfused, IMPLEMENTATION)
-    attention_alone = Runner(unfused, None, lambda _: None)
+    options = WorkerOptions(model="random", quantize=quantize or None)
+    attention_alone = Runner(unfused, None, lambda _: None, choose_kv_dtype(options, model.dtype))
     attention_alone.allocate(PROBE_BLOCKS)
     probe.check(attention_alone)
-    runner_for(model, _POOL_BYTES, quantize or None)
+    runner_for(model, _POOL_BYTES, options.quantize)
 
 
 if __name__ == "__main__":

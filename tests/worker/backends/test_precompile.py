@@ -21,9 +21,9 @@ from worker.model.cpu.kernels.caching import _KernelCache
 
 asked, load = [], _KernelCache.load_overload
 _KernelCache.load_overload = lambda *each: asked.append((each[0]._name, each[1])) or load(*each)
-for quantize in None, "int8":
+for quantize in "int8", None:
     compile_kernels("float32", "bfloat16", quantize or "")
-    assert asked or quantize
+    assert [name for name, _ in asked].count("attention.attend") == 1, asked
     asked.clear()
 
     from tests.worker.backends.direct import complete, make_backend

@@ -128,13 +128,13 @@ class Packer:
     def _lay_out(self, matrices: Iterator[Tensor], weights: Tensor) -> Array:
         count, outputs, inputs = weights.shape
         # Most checkpoints are bfloat16, which gives float32's results from half the bytes.
-        fits = all(torch.equal(each.bfloat16().to(each.dtype), each) for each in weights)
+        fits = weights.dtype is torch.bfloat16 or all(map(_fits_bfloat16, weights))
         panels, dtype = -(-outputs // PANEL), torch.bfloat16 if fits else weights.dtype
         packed = self._allocate((count, panels, inputs // 2, 2 * PANEL), dtype)
         for matrix, target in zip(matrices, packed, strict=True):
-            by_panel = matrix.to(dtype).reshape(panels, PANEL, inputs // 2, 2)
-            ordered = by_panel.permute((0, 2, 1, 3) if dtype is torch.bfloat16 else (0, 2, 3, 1))
-            target.view(ordered.shape).copy_(ordered)
+            # A word is a pair of terms in bfloat16, and one term in float32.
+            words = torch.from_numpy(as_array(matrix.detach(), dtype).view(np.int32))
+            target.view(torch.int32).view(panels, -1, PANEL).copy_(words.view(panels, PANEL, -1).mT)
         return as_array(packed, dtype)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -144,6 +144,12 @@ class Packer:
         start = -self._free.ctypes.data % _LINE_BYTES
         taken, self._free = self._free[start : start + size], self._free[start + size :]
         return torch.from_numpy(taken).view(dtype).view(shape)
+
+
+def _fits_bfloat16(matrix: Tensor) -> bool:
+    """Whether the low half of every float32 is zero."""
+    bits = matrix.detach().float().numpy().view(np.uint32)
+    return not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
 
 
 def _in_panels(weight: Tensor, gated: bool) -> Tensor:
