@@ -59,5 +59,6 @@ def private_coordinator(
     )
     with ExitStack() as stack:
         log = stack.enter_context(log_path.open("a"))
-        stack.callback(logger.remove, start_logging(options.log_level, log, options.log_format))
+        start_logging(options.log_level, log, options.log_format)
+        stack.callback(logger.remove)  # With no id, since a later start replaces the handler.
         yield InProcessCoordinator(stack.enter_context(Coordinator(settings))), key

@@ -79,7 +79,7 @@ def test_every_contender_adds_its_runs_to_one_file(model, peer, tmp_path, capsys
     path = tmp_path / "results.json"
     common = ["--model", model, "--dtype", "float32", "--json", str(path), "--repeats", "2"]
     common += ["--loads", "sample", "schema"]
-    main([*common, "--contenders", "inferq", "engine", "continuous", "generate"])
+    main([*common, "--contenders", "inferq", "inferq-int8", "engine", "continuous", "generate"])
     main([*common, "--contenders", "--peer-url", f"sample={peer}/v1", "--peer-concurrency", "2"])
 
     results = Results.read(path)
@@ -88,8 +88,8 @@ def test_every_contender_adds_its_runs_to_one_file(model, peer, tmp_path, capsys
         for load in results.loads()
     }
     assert rounds == {
-        "sample": {"inferq": 2, "engine": 2, "peer": 2, "continuous": 1, "generate": 1},
-        "schema": {"inferq": 2, "engine": 2},
+        "sample": {"inferq": 2, "inferq int8": 2, "engine": 2, "peer": 2, "continuous": 1, "generate": 1},
+        "schema": {"inferq": 2, "inferq int8": 2, "engine": 2},
     }
     assert results.of("sample", "generate")[0].share == 0.5
     for second in (run for run in results.runs if run.round == 1):
@@ -97,6 +97,7 @@ def test_every_contender_adds_its_runs_to_one_file(model, peer, tmp_path, capsys
     printed = capsys.readouterr().out
     assert results.setting["CPU"] in printed
     assert "float32" in printed
+    assert re.search(r"inferq int8 +inferq +sample .*x", printed)
     assert "The queue adds: sample " in printed
 
     with pytest.raises(SystemExit, match="was measured with"):
