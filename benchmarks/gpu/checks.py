@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch.testing import assert_close
 
@@ -15,10 +16,11 @@ from worker.doctor.kernels import cuda_tests
 from worker.doctor.kernels.cuda_tests import FAMILIES, dtypes_of
 from worker.engine.sampling import gumbel
 from worker.model.attention.interface import IMPLEMENTATION, LayerShape, Scoring
-from worker.model.cuda.attention_check import check_attention
+from worker.model.cuda.attention_check import check_attention, check_cascade
 from worker.model.cuda.layer import CudaFusedLayer
 from worker.model.fusion import fuse_layers
 from worker.model.random_models import TINY, random_model
+from worker.model.step import BLOCK_SIZE, blank_step
 
 _FUSED_FORMS: dict[str, dict[str, Any]] = {
     # In each, one layer can be fused.
@@ -58,6 +60,25 @@ def attention_equals_the_reference(device: torch.device) -> None:
         check_attention(*case, device)
 
 
+def cascade_attention_equals_the_reference(device: torch.device) -> None:
+    """Two teams in no order, one of them full, beside a sequence in none and a part of a prompt."""
+    tables = np.arange(22 * 11).reshape(22, 11)
+    tables[:16, :9], tables[16:20, :8] = tables[0, :9], tables[16, :8]
+    spans = [range(9 * BLOCK_SIZE + 3 * row, 9 * BLOCK_SIZE + 3 * row + 1) for row in range(21)]
+    spans.append(range(5))
+    order = np.random.default_rng(0).permutation(22)
+    step = blank_step([spans[row] for row in order], tables[order])
+    sinks = torch.linspace(2, 8, 64, device=device)
+    # The first needs more lanes for a team than a tile has.
+    cases = [(3, LayerShape(1, 72, 10), Scoring(0.3, softcap=3.0, sinks=sinks[:3]), torch.float32)]
+    if device.type == "cuda":
+        layers = [(32, LayerShape(8, 128, 128), Scoring(0.09))]
+        layers += [(64, LayerShape(4, 256, 256), Scoring(0.06, softcap=50.0, sinks=sinks))]
+        cases += [(*layer, dtype) for layer, dtype in product(layers, dtypes_of(device))]
+    for case in cases:
+        check_cascade(*case, device, step)
+
+
 def samples_equal_those_of_plain_torch(device: torch.device) -> None:
     rows, vocabulary = (256, 128_256) if device.type == "cuda" else (12, 4500)
     generator = torch.Generator().manual_seed(1)
@@ -94,6 +115,7 @@ def greedy_tokens_equal_those_of_transformers(device: torch.device) -> None:
 
 CHECKS: list[Callable[[torch.device], None]] = [
     attention_equals_the_reference,
+    cascade_attention_equals_the_reference,
     cuda_tests.a_long_context_is_split_and_joined,
     samples_equal_those_of_plain_torch,
     each_form_of_layer_is_fused,

@@ -14,7 +14,7 @@ from triton.runtime import JITFunction, driver
 from worker.model.attention.interface import LayerShape, Scoring
 from worker.model.cuda import gumbel
 from worker.model.cuda.attention import TritonAttention
-from worker.model.cuda.attention_check import _steps
+from worker.model.cuda.attention_check import _steps, cascading_step
 from worker.model.cuda.layer import CudaFusedLayer
 from worker.model.forms import ACTIVATIONS, GatedMlp, Norm
 from worker.model.fusion import LayerParts
@@ -37,13 +37,16 @@ class AbsentDriver:
 
 
 def launch_attention(heads, shape, scoring, dtype):
-    attention = TritonAttention([shape], 8, dtype, CPU)
+    attention = TritonAttention([shape], 16, dtype, CPU)
     sizes = [(heads, shape.key_size), shape[:2], (shape.kv_heads, shape.value_size)]
-    for programs, step in zip((1, 1, 1, 528), _steps(), strict=True):
+    attention.least_saved = 0
+    for programs, step in zip((1, 1, 1, 528, 528), [*_steps(), cascading_step()], strict=True):
         attention.programs = programs
         attention.begin(step)
         states = [torch.zeros(len(step.tokens), *size, dtype=dtype) for size in sizes]
-        attention.attend(0, *states, scoring)
+        attention.attend(
+            0, *states, scoring._replace(window=None) if attention.prefixes else scoring
+        )
 
 
 def launch_layer(dtype, head_norms, activation, hidden=256, size=128):

@@ -23,8 +23,9 @@ from worker.model import preparation
 from worker.model.attention.reference import ReferenceAttention
 from worker.model.cuda import attention_check, graphs, layer
 from worker.model.cuda.attention import TritonAttention
+from worker.model.cuda.cascade import MOST_MEMBERS, find_prefixes
 from worker.model.cuda.graphs import DecodeGraphs
-from worker.model.step import BLOCK_SIZE
+from worker.model.step import BLOCK_SIZE, blank_step
 
 SMALLEST_SHARED_MEMORY = 99 * 1024
 WITHOUT_OTHER_PACKAGES = """
@@ -130,11 +131,68 @@ def test_graphs_that_disagree_are_dropped(tiny_llama, monkeypatch, caplog):
     assert "without CUDA graphs: NotPaged: its decoded logits are off" in caplog.text
 
 
+def test_a_cascade_that_disagrees_is_left_out_alone(tiny_llama, monkeypatch, caplog):
+    class Wrong(ReferenceAttention):
+        least_saved, prefixes = None, ()
+
+        def read(self, *arguments):
+            return super().read(*arguments) * (1 if self.least_saved is None else 1.01)
+
+    monkeypatch.setattr("worker.model.cuda.attention.TritonAttention", Wrong)
+    monkeypatch.setattr(attention_check, "TritonAttention", Wrong)
+    runner = serve_on_the_cuda_path(tiny_llama, monkeypatch)
+    assert (runner.attention_kind, runner.least_saved) == (Wrong, None)
+    assert "for itself: ArithmeticError: the kernels' attention is off by 1.0%" in caplog.text
+
+
+def tables_sharing(*blocks, width=20):
+    """Each has that many blocks in common with a table that is not among them."""
+    tables = np.arange((len(blocks) + 1) * width).reshape(-1, width)
+    return np.where(tables[0] < np.array(blocks)[:, None], tables[0], tables[1:])
+
+
+@pytest.mark.parametrize(
+    ("shared", "least_saved", "lengths"),
+    [
+        ([18, 0, 18, 18, 18], 0, [18, 0, 18, 18, 18]),
+        ([18] * 4 + [8], 0, [18] * 4 + [0]),  # Taking the last in would save less.
+        ([18] * 4 + [17], 0, [17] * 5),
+        ([20] * 4, 3 * 19 * BLOCK_SIZE, [19] * 4),  # Never the block that is being written.
+        ([20] * 4, 3 * 19 * BLOCK_SIZE + 1, None),
+        ([18] * 3, 0, None),
+        ([18] * 4 + [0] * 2, 0, None),  # Under half of what the step reads.
+    ],
+)
+def test_a_step_cascades_only_if_that_saves_much(shared, least_saved, lengths):
+    positions = np.full(len(shared), 19 * BLOCK_SIZE)
+    found = find_prefixes(tables_sharing(*shared), positions, least_saved)
+    assert (found and (found.lengths // BLOCK_SIZE).tolist()) == lengths
+
+
+def test_a_team_has_only_blocks_that_all_its_members_see():
+    rng, cascades = np.random.default_rng(0), 0
+    for _ in range(100):
+        tables = tables_sharing(*rng.choice([0, 9, 17, 20, 20, 20, 20], rng.integers(1, 60)))
+        positions = rng.integers(15 * BLOCK_SIZE, 20 * BLOCK_SIZE, len(tables))
+        if not (found := find_prefixes(tables, positions, 0)):
+            continue
+        cascades += 1
+        assert sorted(found.teams[found.teams >= 0]) == found.lengths.nonzero()[0].tolist()
+        assert (found.lengths <= positions).all()
+        assert len(found.teams) <= len(tables) // 4
+        for members in (team[team >= 0] for team in found.teams):
+            [length] = set(found.lengths[members])
+            assert len(np.unique(tables[members, : length // BLOCK_SIZE], axis=0)) == 1
+    assert cascades > 30
+
+
 class Echo:
     """In place of a model and its attention: keeps what a graph's kernels would read."""
 
-    def begin_decoding(self, slots, tiles, tables):
-        self.slots, self.tiles, self.tables = slots, tiles, tables
+    least_saved = None
+
+    def begin_decoding(self, slots, tiles, tables, prefixes):
+        self.slots, self.tiles, self.tables, self.prefixes = slots, tiles, tables, prefixes
 
     def forward(self, tokens, positions):
         return torch.stack([tokens, positions], 1)
@@ -175,6 +233,21 @@ def test_each_group_of_layers_reads_its_own_pages_in_a_graph():
         assert echo.slots.tolist() == [*step.slots + shift * BLOCK_SIZE, -1]
         for table, start in zip(step.block_tables, echo.tiles[:, 2], strict=False):
             assert echo.tables[start : start + len(table)].tolist() == (table + shift).tolist()
+
+
+def test_a_step_with_a_common_prefix_takes_a_graph_of_its_own():
+    echo = Echo()
+    echo.least_saved = 0
+    captured = DecodeGraphs(echo.forward, [echo], CPU, largest=8)
+
+    def run(*shared):
+        captured.logits(blank_step([range(620, 621)] * len(shared), tables_sharing(*shared)), None)
+        return echo.prefixes and [each.tolist() for each in echo.prefixes]
+
+    assert run(*[19] * 8)[0] == [608] * 8
+    teams = [[0, 1, 3, 4, *[-1] * (MOST_MEMBERS - 4)], [-1] * MOST_MEMBERS]
+    assert run(18, 18, 0, 18, 18) == [[576, 576, 0, 576, 576, 0, 0, 0], teams]
+    assert run(0, 0, 0, 0, 0) is None
 
 
 def test_only_plain_decoding_of_the_base_model_takes_a_graph():

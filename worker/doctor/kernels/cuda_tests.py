@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from worker.model.attention.interface import LayerShape, Scoring
 from worker.model.attention.reference import ReferenceAttention
 from worker.model.checks.probe import logit_error
 from worker.model.cuda.attention import TritonAttention
+from worker.model.cuda.attention_check import cascading_step
 from worker.model.cuda.runner import CudaRunner
 from worker.model.random_models import TINY, random_model, runner_for
 from worker.model.runner import Runner
@@ -93,6 +95,11 @@ def a_graph_equals_a_plain_step_and_its_padding_writes_nothing(device: torch.dev
             _expect(changed.tolist() == step.slots.tolist(), "a graph writes to other slots")
         errors = map(logit_error, got, Runner.logits(runner, step))
         _expect(all(error < 0.1 for error in errors), f"a graph of {rows} rows gives other logits")
+    step = cascading_step()
+    want = Runner.logits(runner, step)
+    with patch.object(attention, "least_saved", 0):
+        errors = map(logit_error, runner.logits(step), want)
+    _expect(all(error < 0.1 for error in errors), "a graph with a common prefix gives other logits")
 
 
 def overlap_changes_no_sample_and_never_waits_for_the_queue(device: torch.device) -> None:
@@ -134,6 +141,8 @@ def _complete_runner(family: str, model: PreTrainedModel) -> CudaRunner:
     assert isinstance(runner, CudaRunner)
     _expect(runner.attention_kind is TritonAttention, f"{family} has lost its attention kernels")
     _expect(runner.fused_layers == fused, f"{family} has {runner.fused_layers} fused layers")
+    has_full_layers = any(not call.scoring.reach.span for call in runner._layout.calls)
+    _expect(bool(runner.least_saved) == has_full_layers, f"{family} has lost cascade attention")
     # In float32, its experts wait for the device.
     _expect(bool(runner.graphs) or family == "mixtral", f"{family} has lost its graphs")
     return runner

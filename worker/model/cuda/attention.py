@@ -8,10 +8,13 @@ from torch import Tensor
 
 from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
 from worker.model.cuda import attention_kernels as kernels
+from worker.model.cuda.cascade import MOST_MEMBERS, Prefixes, find_prefixes
 from worker.model.step import Indices, Step
 from worker.model.transfer import to_device
 
 _MOST_SPLITS = 32
+_MOST_TEAM_SPLITS = 8
+"""Of those. Each writes a result for every member, which soon outweighs the keys that it reads."""
 _PROGRAMS_A_PROCESSOR = 4
 """A decoding step with fewer programs than this splits its contexts, to fill the device."""
 _SMALLEST_PRODUCT = 16
@@ -26,6 +29,11 @@ class Tiling(NamedTuple):
 
 
 class TritonAttention(PagedAttention):
+    prefixes: Prefixes[Tensor] | None = None
+    """Those that this step's decoding sequences attend to together."""
+    least_saved: int | None = None
+    """The positions that a step must save by attending to common prefixes once. None is never."""
+
     def __init__(
         self,
         shapes: list[LayerShape],
@@ -41,14 +49,22 @@ class TritonAttention(PagedAttention):
     def begin(self, step: Step) -> None:
         decodes = np.diff(step.starts) == 1
         arrays = (step.slots, cut_into_tiles(step, decodes, 1), step.block_tables)
-        self.begin_decoding(*(to_device(each, self._device) for each in arrays))
+        slots, tiles, tables = (to_device(each, self._device) for each in arrays)
+        self.begin_decoding(slots, tiles, tables)
         if len(step.copies):
             self._copies = [to_device(each.copy(), self._device) for each in step.copies.T]
         self._prefills = None if decodes.all() else (step, ~decodes)
+        if self.least_saved is not None:
+            positions = step.positions[step.starts[:-1][decodes]]
+            if found := find_prefixes(step.block_tables[decodes], positions, self.least_saved):
+                self.prefixes = Prefixes(*(to_device(each, self._device) for each in found))
 
-    def begin_decoding(self, slots: Tensor, tiles: Tensor, tables: Tensor) -> None:
+    def begin_decoding(
+        self, slots: Tensor, tiles: Tensor, tables: Tensor, prefixes: Prefixes[Tensor] | None = None
+    ) -> None:
         """Begin a step of one token a sequence. Only the kernels read these, so a graph may."""
         self._slots, self._decode_tiles, self._tables = slots, tiles, tables
+        self.prefixes = prefixes
         self._copies = []
         self._prefills = None
         self._prefill_tiles: dict[int, Tensor] = {}
@@ -70,26 +86,44 @@ class TritonAttention(PagedAttention):
                 cut = cut_into_tiles(*self._prefills, tokens)
                 # The longest contexts first, so that none starts when the others are done.
                 self._prefill_tiles[tokens] = to_device(cut[np.argsort(-cut[:, 3])], self._device)
-            self._launch(layer, out, None, query, self._prefill_tiles[tokens], prefilling, scoring)
+            work = self._prefill_tiles[tokens], None, None
+            self._launch(layer, (len(work[0]), 1), (out, None), query, work, prefilling, scoring)
         if len(self._decode_tiles):
-            self._decode(layer, out, query, decoding, scoring)
+            self._decode(layer, out, query, decoding, scoring, prefilling.lanes)
         return out
 
     def _decode(
-        self, layer: int, out: Tensor, query: Tensor, tiling: Tiling, scoring: Scoring
+        self, layer: int, out: Tensor, query: Tensor, tiling: Tiling, scoring: Scoring, most: int
     ) -> None:
+        """`most` is how many lanes a tile may have."""
         tiles, (_, heads, size) = self._decode_tiles, out.shape
+        kv_heads = self.keys[layer].shape[2]
+        lengths, teams = (not scoring.reach.span and self.prefixes) or (None, None)
         # By the batch's size alone, which is all that a graph knows when it is captured.
-        splits = min(_MOST_SPLITS, self.programs // (len(tiles) * self.keys[layer].shape[2]))
-        if splits < 2:
-            self._launch(layer, out, None, query, tiles, tiling, scoring)
+        team_splits = 0
+        if teams is not None:
+            fewest_teams = -(-len(tiles) // MOST_MEMBERS)
+            team_splits = self._splits(fewest_teams * kv_heads, _MOST_TEAM_SPLITS)
+        own_splits = self._splits(len(tiles) * kv_heads, _MOST_SPLITS - team_splits)
+        grid, splits = (len(tiles), own_splits), own_splits + team_splits
+        if splits == 1:
+            self._launch(layer, grid, (out, None), query, (tiles, None, None), tiling, scoring)
             return
         parts = out.new_empty(len(tiles), heads, splits, size, dtype=torch.float32)
-        log_sums = parts.new_empty(parts.shape[:3])
-        self._launch(layer, parts, log_sums, query, tiles, tiling, scoring)
+        outs = parts, parts.new_empty(parts.shape[:3])
+        self._launch(layer, grid, outs, query, (tiles, lengths, None), tiling, scoring)
+        if teams is not None:
+            pairs = MOST_MEMBERS * heads // kv_heads
+            tiling = _tiling(min(most, _padded(pairs)), tiling.keys)
+            grid = len(teams) * -(-pairs // tiling.lanes), team_splits
+            counted = scoring._replace(sinks=None)  # With the rest of the context.
+            self._launch(layer, grid, outs, query, (tiles, lengths, teams), tiling, counted)
         kernels.join_splits[len(tiles), heads](
-            out, parts, log_sums, tiles, splits, size, _padded(size), _MOST_SPLITS
+            out, *outs, tiles, splits, lengths, own_splits, size, _padded(size), _MOST_SPLITS
         )
+
+    def _splits(self, programs: int, most: int) -> int:
+        return max(1, min(most, self.programs // programs))
 
     def _store(
         self, layer: int, key: Tensor, value: Tensor, sources: Tensor | None, slots: Tensor
@@ -112,26 +146,28 @@ class TritonAttention(PagedAttention):
     def _launch(
         self,
         layer: int,
-        out: Tensor,
-        log_sums: Tensor | None,
+        grid: tuple[int, int],
+        outs: tuple[Tensor, Tensor | None],
         query: Tensor,
-        tiles: Tensor,
+        work: tuple[Tensor, Tensor | None, Tensor | None],
         tiling: Tiling,
         scoring: Scoring,
     ) -> None:
+        """grid: (tiles, splits); outs: (out, log_sums); work: (tiles, lengths, teams)"""
         keys, values = self.keys[layer], self.values[layer]
         (kv_heads, key_size), value_size = keys.shape[2:], values.shape[3]
-        kernels.attend_tiles[len(tiles), kv_heads, 1 if log_sums is None else log_sums.shape[2]](
-            out,
-            log_sums,
+        kernels.attend_tiles[grid[0], kv_heads, grid[1]](
+            *outs,
+            1 if outs[1] is None else outs[1].shape[2],
             query,
             query.stride(0),
             keys,
             values,
             keys.stride(0),
             values.stride(0),
-            tiles,
+            work[0],
             self._tables,
+            *work[1:],
             float(scoring.scale),
             scoring.sinks,
             WINDOW=scoring.window or 0,
@@ -171,7 +207,11 @@ def _tilings(group: int, size: int, dtype: torch.dtype) -> tuple[Tiling, Tiling]
     shrink = max(1, _padded(size) // (32 if dtype is torch.float32 else 128))
     keys = _padded(64 // shrink)
     lanes = _padded(max(group, 128 // shrink))
-    return Tiling(_padded(group), keys, 4), Tiling(lanes, keys, 8 if lanes >= 128 else 4)
+    return Tiling(_padded(group), keys, 4), _tiling(lanes, keys)
+
+
+def _tiling(lanes: int, keys: int) -> Tiling:
+    return Tiling(lanes, keys, 8 if lanes >= 128 else 4)
 
 
 def _padded(size: int) -> int:

@@ -9,6 +9,7 @@ import torch
 from worker.model.attention.interface import LayerShape, Scoring
 from worker.model.attention.reference import ReferenceAttention
 from worker.model.cuda.attention import TritonAttention
+from worker.model.cuda.cascade import FEWEST_BLOCKS
 from worker.model.step import BLOCK_SIZE, Step, blank_step
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.03}
@@ -24,28 +25,84 @@ def check_attention(
     heads: int, shape: LayerShape, scoring: Scoring, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Raise if they differ. This compiles every form of the kernels that such a layer needs."""
-    blocks, generator = _UNWRITTEN + 1, torch.Generator().manual_seed(0)
+    ours, reference = _backends(shape, _UNWRITTEN + 1, dtype, device)
+    generator = torch.Generator().manual_seed(0)
+    for splits, step in zip((1, 1, 1, 2), _steps(), strict=True):
+        ours.programs = splits * len(_TABLES) * shape.kv_heads
+        ours.begin(_without_unseen_blocks(step, scoring))
+        reference.begin(step)
+        _compare(ours, reference, (len(step.tokens), heads), scoring, generator)
+
+
+@torch.inference_mode()
+def check_cascade(
+    heads: int,
+    shape: LayerShape,
+    scoring: Scoring,
+    dtype: torch.dtype,
+    device: torch.device,
+    step: Step | None = None,
+) -> None:
+    """`check_attention` for a step in which sequences attend to a common prefix together."""
+    step = step or cascading_step()
+    ours, reference = _backends(shape, step.block_tables.max() + 1, dtype, device)
+    generator = torch.Generator().manual_seed(0)
+    runs = zip(step.block_tables, step.positions[step.starts[:-1]], strict=True)
+    contexts = [
+        (table[:, None] * BLOCK_SIZE + np.arange(BLOCK_SIZE)).ravel()[:end] for table, end in runs
+    ]
+    places = np.divmod(np.unique(np.concatenate(contexts)), BLOCK_SIZE)
+    for pools in zip(ours.keys + ours.values, reference.keys + reference.values, strict=True):
+        noise = torch.randn(len(places[0]), *pools[0].shape[2:], generator=generator)
+        for pool in pools:
+            pool[places] = noise.to(device, dtype)
+    ours.least_saved, ours.programs = 0, 2 * shape.kv_heads
+    ours.begin(step)
+    reference.begin(step)
+    if ours.prefixes is None:
+        raise ArithmeticError("no common prefix is found")
+    _compare(ours, reference, (len(step.tokens), heads), scoring, generator)
+
+
+def _backends(
+    shape: LayerShape, blocks: int, dtype: torch.dtype, device: torch.device
+) -> tuple[TritonAttention, ReferenceAttention]:
     # In pages, so that other numbers lie between the blocks, and NaN, as an unused slot may be.
     size = sum(TritonAttention.block_sizes(shape))
     pages = torch.full((blocks + 1, size), torch.nan, dtype=dtype, device=device)
     ours = TritonAttention([shape], blocks, dtype, device, pages)
-    reference = ReferenceAttention([shape], blocks, dtype, device)
-    sizes = [(heads, shape.key_size), shape[:2], (shape.kv_heads, shape.value_size)]
-    for splits, step in zip((1, 1, 1, 2), _steps(), strict=True):
-        ours.programs = splits * len(_TABLES) * shape.kv_heads
-        noise = [torch.randn(len(step.tokens), *size, generator=generator) for size in sizes]
-        # Scores of ordinary size, whatever the scale.
-        noise[0] /= scoring.scale * shape.key_size**0.5
-        query, key, value = (each.to(device, dtype) for each in noise)
-        ours.begin(_without_unseen_blocks(step, scoring))
-        reference.begin(step)
-        got, want = (
-            each.attend(0, query, key, value, scoring).float().flatten(1)
-            for each in (ours, reference)
-        )
-        error = float(((got - want).norm(dim=1) / want.norm(dim=1)).max())
-        if not error <= _TOLERANCE[dtype]:
-            raise ArithmeticError(f"the kernels' attention is off by {error:.1%}")
+    return ours, ReferenceAttention([shape], blocks, dtype, device)
+
+
+def _compare(
+    ours: TritonAttention,
+    reference: ReferenceAttention,
+    queries: tuple[int, int],
+    scoring: Scoring,
+    generator: torch.Generator,
+) -> None:
+    """On random states. queries: (tokens, heads)"""
+    keys, values = reference.keys[0], reference.values[0]
+    sizes = [(queries[1], keys.shape[3]), keys.shape[2:], values.shape[2:]]
+    noise = [torch.randn(queries[0], *size, generator=generator) for size in sizes]
+    noise[0] /= scoring.scale * keys.shape[3] ** 0.5  # Scores of ordinary size, whatever the scale.
+    query, key, value = (each.to(keys.device, keys.dtype) for each in noise)
+    got, want = (
+        each.attend(0, query, key, value, scoring).float().flatten(1) for each in (ours, reference)
+    )
+    error = float(((got - want).norm(dim=1) / want.norm(dim=1)).max())
+    if not error <= _TOLERANCE[keys.dtype]:
+        raise ArithmeticError(f"the kernels' attention is off by {error:.1%}")
+
+
+def cascading_step() -> Step:
+    """All but the third sequence share an odd number of blocks, which ends amid a tile's keys."""
+    shared = FEWEST_BLOCKS | 1
+    tables = np.tile(np.arange(shared + 1), (5, 1))
+    tables[:, shared] += np.arange(5)
+    tables[2, 0] = tables[2, shared]
+    positions = shared * BLOCK_SIZE + np.array([0, 31, 6 - shared * BLOCK_SIZE, 9, 20])
+    return blank_step([range(each, each + 1) for each in positions], tables)
 
 
 def _without_unseen_blocks(step: Step, scoring: Scoring) -> Step:

@@ -5,14 +5,19 @@ Other layers may lie between its blocks, which therefore have a stride of their 
 The unit of work is a tile: consecutive tokens of one sequence, with all the query heads that share
 one KV head, so that their keys and values are read once. A tile is four integers: its first row in
 the step, its number of rows, where its block table starts, and its last position plus one.
+
+Tiles of one token that have a prefix in common may form a team. One launch then attends to each
+team's prefix, with all its tokens in one product, and another to the rest of each tile's context.
 """
 
 import triton
 import triton.language as tl
 
+from worker.model.cuda.cascade import MOST_MEMBERS
 from worker.model.step import BLOCK_SIZE
 
 _BLOCK = tl.constexpr(BLOCK_SIZE)
+_MEMBERS = tl.constexpr(MOST_MEMBERS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -51,10 +56,11 @@ def store_rows(
     tl.store(values + block * value_block_stride + offset * VALUE_WIDTH + at, value, mask=in_value)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def attend_tiles(
     out: tl.tensor,  # [tokens, heads, size], or with `log_sums` [tiles, heads, splits, size]
     log_sums: tl.tensor,  # None, or [tiles, heads, splits] for tiles of one token
+    splits: tl.tensor,
     query: tl.tensor,  # [tokens, heads, size], with `query_stride` between tokens
     query_stride: tl.tensor,
     keys: tl.tensor,
@@ -63,6 +69,8 @@ def attend_tiles(
     value_block_stride: tl.tensor,
     tiles: tl.tensor,  # [tiles, 4]
     tables: tl.tensor,  # the sequences' block tables, end to end
+    lengths: tl.tensor,  # None, or [tiles]: of the prefix that each one's team attends to
+    teams: tl.tensor,  # None, or [teams, _MEMBERS] of tiles, padded with -1
     scale: tl.tensor,
     sinks: tl.tensor,  # None, or [heads]
     WINDOW: tl.constexpr,
@@ -77,18 +85,35 @@ def attend_tiles(
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, KV heads, splits). Each split takes an equal part of the context."""
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first_row = tl.load(tiles + 4 * tile)
-    count = tl.load(tiles + 4 * tile + 1).to(tl.int32)
-    table = tables + tl.load(tiles + 4 * tile + 2)
-    end = tl.load(tiles + 4 * tile + 3).to(tl.int32)
+    """The grid is (tiles, KV heads, splits). Each split takes an equal part of the context.
 
-    lanes = tl.arange(0, LANES)
-    token, head = lanes // GROUP, kv_head * GROUP + lanes % GROUP
-    live, position = token < count, end - count + token
+    With `teams` it is over those, each in as many pieces as its lanes need, and its splits are the
+    last of `splits`. With `lengths` there is no window and no chunk.
+    """
+    kv_head, split, lanes = tl.program_id(1), tl.program_id(2), tl.arange(0, LANES)
+    if teams is None:
+        tile, place_of_split = tl.program_id(0), split
+        count = tl.load(tiles + 4 * tile + 1).to(tl.int32)
+        table = tables + tl.load(tiles + 4 * tile + 2)
+        end = tl.load(tiles + 4 * tile + 3).to(tl.int32)
+        token = lanes // GROUP
+        row, live, position = tl.load(tiles + 4 * tile) + token, token < count, end - count + token
+    else:
+        pieces = (_MEMBERS * GROUP + LANES - 1) // LANES
+        team = teams + tl.program_id(0) // pieces * _MEMBERS
+        lanes += tl.program_id(0) % pieces * LANES
+        tile = tl.load(team + lanes // GROUP, mask=lanes < _MEMBERS * GROUP, other=-1)
+        live, place_of_split = tile >= 0, splits - tl.num_programs(2) + split
+        # A piece with no member, such as a graph's padding, attends to nothing.
+        leader = tl.max(tile, 0)
+        table = tables + tl.load(tiles + 4 * leader + 2, mask=leader >= 0, other=0)
+        end = tl.load(lengths + leader, mask=leader >= 0, other=0).to(tl.int32)
+        row = tl.load(tiles + 4 * tile, mask=live, other=0)
+        position = tl.zeros([LANES], tl.int32) + end - 1
+
+    head = kv_head * GROUP + lanes % GROUP
     key_at, value_at = tl.arange(0, KEY_PADDED)[None, :], tl.arange(0, VALUE_PADDED)[None, :]
-    query_at = ((first_row + token) * query_stride + head * KEY_SIZE)[:, None] + key_at
+    query_at = (row * query_stride + head * KEY_SIZE)[:, None] + key_at
     queries = tl.load(query + query_at, mask=live[:, None] & (key_at < KEY_SIZE), other=0.0)
 
     earliest = 0  # That any of the tile's tokens sees. A graph's padding is at position -1.
@@ -96,6 +121,8 @@ def attend_tiles(
         earliest = tl.maximum(end - count + 1 - WINDOW, 0)
     if CHUNK > 0:
         earliest = tl.maximum(end - count, 0) // CHUNK * CHUNK
+    if lengths is not None and teams is None:
+        earliest = tl.load(lengths + tile).to(tl.int32)
     start = earliest // KEYS * KEYS
     per_split = tl.cdiv(tl.cdiv(end - start, KEYS), tl.num_programs(2)) * KEYS
     start += split * per_split
@@ -127,6 +154,8 @@ def attend_tiles(
             visible = visible & (seen[None, :] > position[:, None] - WINDOW)
         if CHUNK > 0:
             visible = visible & (seen[None, :] >= (position // CHUNK * CHUNK)[:, None])
+        if lengths is not None:
+            visible = visible & written[None, :]
         scores = tl.where(visible, scores, float("-inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -140,21 +169,23 @@ def attend_tiles(
 
     total = tl.maximum(total, 1e-30)
     if log_sums is None:
-        place = (first_row + token) * (KV_HEADS * GROUP) + head
+        place = row * (KV_HEADS * GROUP) + head
     else:
-        place = (tile * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split
+        place = (tile * (KV_HEADS * GROUP) + head) * splits + place_of_split
         tl.store(log_sums + place, row_max + tl.log2(total), mask=live)
     in_out = live[:, None] & (value_at < VALUE_SIZE)
     tl.store(out + place[:, None] * VALUE_SIZE + value_at, weighted / total[:, None], mask=in_out)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits", "own_splits"])
 def join_splits(
     out: tl.tensor,  # [tokens, heads, size]
     parts: tl.tensor,  # [tiles, heads, splits, size]
     log_sums: tl.tensor,  # [tiles, heads, splits], in base 2
     tiles: tl.tensor,
     splits: tl.tensor,
+    lengths: tl.tensor,  # None, or [tiles]; where it is 0, only the first `own_splits` are written
+    own_splits: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
@@ -163,9 +194,12 @@ def join_splits(
     tile, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     split, at = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED)
     place = (tile * heads + head) * splits + split
-    log_sum = tl.load(log_sums + place, mask=split < splits, other=float("-inf"))
+    written = split < splits
+    if lengths is not None:
+        written = split < tl.where(tl.load(lengths + tile) > 0, splits, own_splits)
+    log_sum = tl.load(log_sums + place, mask=written, other=float("-inf"))
     weights = tl.exp2(log_sum - tl.max(log_sum, 0))
-    in_part = (split < splits)[:, None] & (at < SIZE)[None, :]
+    in_part = written[:, None] & (at < SIZE)[None, :]
     part = tl.load(parts + place[:, None] * SIZE + at[None, :], mask=in_part, other=0.0)
     joined = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
     row = tl.load(tiles + 4 * tile)

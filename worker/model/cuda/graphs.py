@@ -1,7 +1,8 @@
 """Decoding steps as CUDA graphs, which start a whole forward pass with one call.
 
 A graph has fixed shapes and addresses. So a step is padded to the next of a few batch sizes, and
-all that varies is copied into one buffer, from which the graph's kernels read it.
+all that varies is copied into one buffer, from which the graph's kernels read it. A step in which
+sequences attend to common prefixes together launches other kernels, and so has graphs of its own.
 """
 
 import warnings
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from worker.model.attention.pool import by_group
 from worker.model.cuda.attention import TritonAttention, cut_into_tiles
+from worker.model.cuda.cascade import FEWEST_MEMBERS, MOST_MEMBERS, Prefixes, find_prefixes
 from worker.model.runner import fill_placeholders
 from worker.model.step import Indices, Step
 from worker.model.transfer import staged
@@ -29,6 +31,8 @@ _WAITS = (
 
 Forward = Callable[[Tensor, Tensor], Tensor]
 """From tokens and positions to the logits of every row."""
+_Kind = tuple[int, bool]
+"""Of a graph: its rows, and whether they attend to common prefixes together."""
 
 
 class DecodeGraphs:
@@ -43,16 +47,24 @@ class DecodeGraphs:
         # Triton compiles a kernel anew for a field that does not start on 16 bytes.
         self._rows = rows = largest + largest % 2
         # Each row has a token and a position, and in each group a slot and a tile's four integers.
-        count = len(groups)
-        parts = [rows, rows, count * rows, 4 * count * rows, count * _TABLE_ENTRIES]
+        # Then come its prefix's length, the teams and the block tables.
+        count, members = len(groups), rows // FEWEST_MEMBERS * MOST_MEMBERS
+        parts = [rows, rows, count * rows, 4 * count * rows, rows, members, count * _TABLE_ENTRIES]
         self._buffer = torch.zeros(sum(parts), dtype=torch.int64, device=device)
-        self._tokens, self._positions, slots, tiles, self._tables = self._buffer.split(parts)
+        *fields, self._lengths, teams, self._tables = self._buffer.split(parts)
+        self._tokens, self._positions, slots, tiles = fields
+        self._teams = teams.view(len(teams) // MOST_MEMBERS, MOST_MEMBERS)
         self._slots, self._tiles = slots.view(count, rows), tiles.view(count, rows, 4)
         self._upload(_padding(rows, count))
-        first = self._pass(1)
+        first = self._pass(1, False)
         self._logits = first.new_empty(largest, first.shape[1], dtype=torch.float32)
         # The largest first, so that the others fit in the memory that it leaves.
-        passes = {size: partial(self._pass_and_keep, size) for size in reversed(self._sizes)}
+        passes = {
+            (size, cascades): partial(self._pass_and_keep, size, cascades)
+            for size in reversed(self._sizes)
+            for cascades in (True, False)
+            if not cascades or (groups[0].least_saved is not None and size >= FEWEST_MEMBERS)
+        }
         self._replays = _capture(passes, device) if device.type == "cuda" else passes
 
     def takes(self, step: Step) -> bool:
@@ -65,42 +77,52 @@ class DecodeGraphs:
     def logits(self, step: Step, sampled: Tensor | None) -> Tensor:
         """The next call overwrites them."""
         rows = len(step.tokens)
-        tokens, positions, slots, tiles = fields = _padding(self._rows, len(self._groups))
+        fields = _padding(self._rows, len(self._groups))
+        tokens, positions, slots, tiles, lengths, teams = fields
         tokens[:rows], positions[:rows] = step.tokens, step.positions
         tiles[:, :rows] = cut_into_tiles(step, np.ones(rows, bool), 1)
         steps = by_group(step, len(self._groups))
         for group, own in enumerate(steps):
             slots[group, :rows] = own.slots
             tiles[group, :rows, 2] += group * step.block_tables.size
+        found = None
+        if (least_saved := self._groups[0].least_saved) is not None:
+            found = find_prefixes(step.block_tables, step.positions, least_saved)
+        if found:
+            lengths[:rows], teams[: len(found.teams)] = found
         self._upload([*fields, *(own.block_tables for own in steps)])
         if sampled is not None:
             self._tokens.copy_(fill_placeholders(self._tokens, sampled))
-        self._replays[self._sizes[bisect_left(self._sizes, rows)]]()
+        self._replays[self._sizes[bisect_left(self._sizes, rows)], bool(found)]()
         return self._logits[:rows]
 
     def _upload(self, fields: list[Indices]) -> None:
         packed = staged(np.concatenate([field.ravel() for field in fields]), self._device)
         self._buffer[: len(packed)].copy_(packed, non_blocking=True)
 
-    def _pass(self, size: int) -> Tensor:
+    def _pass(self, size: int, cascades: bool) -> Tensor:
+        teams = self._teams[: size // FEWEST_MEMBERS]
+        prefixes = Prefixes(self._lengths[:size], teams) if cascades else None
         for attention, slots, tiles in zip(self._groups, self._slots, self._tiles, strict=True):
-            attention.begin_decoding(slots[:size], tiles[:size], self._tables)
+            attention.begin_decoding(slots[:size], tiles[:size], self._tables, prefixes)
         return self._forward(self._tokens[:size], self._positions[:size])
 
-    def _pass_and_keep(self, size: int) -> None:
-        self._logits[:size] = self._pass(size)
+    def _pass_and_keep(self, size: int, cascades: bool) -> None:
+        self._logits[:size] = self._pass(size, cascades)
 
 
 def _padding(rows: int, groups: int) -> list[Indices]:
-    """Tokens, positions, slots and tiles of rows that write to no slot and attend to nothing."""
+    """The buffer's fields but the last, for rows that write to no slot and attend to nothing."""
     tiles = np.zeros((groups, rows, 4), np.int64)
     tiles[..., 0], tiles[..., 1] = np.arange(rows), 1
-    return [np.zeros(rows, np.int64), np.zeros(rows, np.int64), np.full((groups, rows), -1), tiles]
+    tokens, positions, lengths = np.zeros((3, rows), np.int64)
+    teams = np.full((rows // FEWEST_MEMBERS, MOST_MEMBERS), -1)
+    return [tokens, positions, np.full((groups, rows), -1), tiles, lengths, teams]
 
 
 def _capture(
-    passes: Mapping[int, Callable[[], None]], device: torch.device
-) -> dict[int, Callable[[], None]]:
+    passes: Mapping[_Kind, Callable[[], None]], device: torch.device
+) -> dict[_Kind, Callable[[], None]]:
     pool, stream, replays = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device), {}
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):
@@ -108,7 +130,7 @@ def _capture(
             _dry_run(run)
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()
-        for size, run in passes.items():
+        for kind, run in passes.items():
             graph = torch.cuda.CUDAGraph()
             # Not `torch.cuda.graph`, which may collect garbage for each one.
             with torch.inference_mode(False):  # It makes tensors that all graphs share.
@@ -117,7 +139,7 @@ def _capture(
                 run()
             finally:
                 graph.capture_end()
-            replays[size] = graph.replay
+            replays[kind] = graph.replay
     torch.cuda.synchronize(device)
     return replays
 

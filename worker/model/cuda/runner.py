@@ -10,8 +10,10 @@ from transformers import PreTrainedModel
 
 from inferq.partial_model import Span
 from worker.model.attention.interface import PagedAttention
+from worker.model.attention.pool import LayerCall
 from worker.model.attention.reference import ReferenceAttention
 from worker.model.checks.probe import PROBE_BLOCKS, PROBE_SLOTS, Probe
+from worker.model.cuda.cascade import LEAST_SAVED_BYTES
 from worker.model.cuda.toolchain import explain_build_failure
 from worker.model.fusion import fuse_layers
 from worker.model.load.devices import is_out_of_memory
@@ -20,6 +22,7 @@ from worker.model.step import Step
 
 # Whatever needs Triton is imported within its check, since not every torch comes with it.
 if TYPE_CHECKING:
+    from worker.model.cuda.attention import TritonAttention
     from worker.model.cuda.graphs import DecodeGraphs
 
 _LONGEST_REASON = 400
@@ -44,12 +47,15 @@ class CudaRunner(Runner):
         self.attention_kind: type[PagedAttention] = ReferenceAttention
         layers = getattr(model.get_decoder(), "layers", nn.ModuleList())
         stock = list(layers)
-        works(self._use_triton, "Attention runs in plain torch, which is slow")
+        self.least_saved: int | None = None
+        """Of positions, from which a step attends to common prefixes once. None is never."""
+        if works(self._use_triton, "Attention runs in plain torch, which is slow"):
+            works(self._use_cascade, "Each sequence reads a common prefix for itself")
         if fuse:
             works(self._fuse, "Layers are left unfused")
         self.allocate(PROBE_BLOCKS, PROBE_SLOTS)
         if not works(self._check, "The model runs without its Triton kernels"):
-            self.attention_kind = ReferenceAttention
+            self.attention_kind, self.least_saved = ReferenceAttention, None
             for index, layer in enumerate(stock):
                 layers[index] = layer
         self.fused_layers = sum(now is not old for now, old in zip(layers, stock, strict=True))
@@ -57,6 +63,9 @@ class CudaRunner(Runner):
     def allocate(self, blocks: int, state_slots: int = 0) -> None:
         self.graphs = None  # They hold the old pool's addresses.
         super().allocate(blocks, state_slots)
+        if self.least_saved is not None:
+            for group in self._triton_groups():
+                group.least_saved = self.least_saved
 
     def warm_up(self) -> None:
         if not self._graph_rows or self.attention_kind is ReferenceAttention:
@@ -77,14 +86,32 @@ class CudaRunner(Runner):
         from worker.model.cuda.attention import TritonAttention
         from worker.model.cuda.attention_check import check_attention
 
-        # Layers that differ only in their scale or their sinks' values share compiled kernels.
-        kinds = {
-            (heads, shape, s.reach, s.softcap, s.sinks is None): s
-            for heads, shape, s, _ in self._layout.calls
-        }
-        for (heads, shape, *_), scoring in kinds.items():
+        for heads, shape, scoring, _ in self._kinds_of_layer():
             check_attention(heads, shape, scoring, self._dtype, self._device)
         self.attention_kind = TritonAttention
+
+    def _use_cascade(self) -> None:
+        from worker.model.cuda.attention_check import check_cascade
+
+        kinds = [call for call in self._kinds_of_layer() if not call.scoring.reach.span]
+        for heads, shape, scoring, _ in kinds:
+            check_cascade(heads, shape, scoring, self._dtype, self._device)
+        if kinds:
+            numbers = min(call.shape.kv_heads * sum(call.shape[1:]) for call in kinds)
+            self.least_saved = LEAST_SAVED_BYTES // (numbers * self._dtype.itemsize)
+
+    def _kinds_of_layer(self) -> list[LayerCall]:
+        """Layers that differ only in their scale or their sinks' values share compiled kernels."""
+        kinds = {}
+        for call in self._layout.calls:
+            heads, shape, scoring, _ = call
+            kinds[heads, shape, scoring.reach, scoring.softcap, scoring.sinks is None] = call
+        return list(kinds.values())
+
+    def _triton_groups(self) -> list["TritonAttention"]:
+        from worker.model.cuda.attention import TritonAttention
+
+        return [each for each in self._pool.backends if isinstance(each, TritonAttention)]
 
     def _fuse(self) -> None:
         from worker.model.cuda.layer import CudaFusedLayer
@@ -95,17 +122,15 @@ class CudaRunner(Runner):
         self._probe.check(self, decoding=True)
 
     def _capture(self) -> None:
-        from worker.model.cuda.attention import TritonAttention
         from worker.model.cuda.graphs import DecodeGraphs
 
-        groups = [each for each in self._pool.backends if isinstance(each, TritonAttention)]
         self.use_adapter(0)
         rows = torch.arange(self._graph_rows, device=self._device)
 
         def forward(tokens: Tensor, positions: Tensor) -> Tensor:
             return self._forward(tokens, positions, rows[: len(tokens)], self._pool.attend(), None)
 
-        self.graphs = DecodeGraphs(forward, groups, self._device, self._graph_rows)
+        self.graphs = DecodeGraphs(forward, self._triton_groups(), self._device, self._graph_rows)
         self._check()
 
 
