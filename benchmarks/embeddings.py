@@ -9,7 +9,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks.embedders import (
+from benchmarks.contenders.embedders import (
     BareBackend,
     Embedder,
     Fastembed,

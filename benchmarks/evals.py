@@ -16,7 +16,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
-from benchmarks.command import INFERQ
+from benchmarks.contenders.command import INFERQ
 from benchmarks.contenders.servers import Server
 from benchmarks.machine import describe_machine
 from benchmarks.workloads import ADJECTIVES, MODEL, NOUNS, VERBS

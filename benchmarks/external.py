@@ -9,10 +9,10 @@ from statistics import median
 
 import psutil
 
+from benchmarks.contenders.peer import Peer
+from benchmarks.contenders.product import Product
+from benchmarks.contenders.timing import Contender
 from benchmarks.flags import positive
-from benchmarks.peer import Peer
-from benchmarks.product import Product
-from benchmarks.timing import Contender
 from benchmarks.workloads import LOADS, Body, reworded
 from inferq.protocol.worker_options import WorkerOptions
 from inferq.terminal import print_table, say

@@ -13,11 +13,11 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.checkpoints import SHAPES, build
+from benchmarks.contenders.engine import BareEngine
 from benchmarks.contenders.servers import LlamaCpp
-from benchmarks.engine import BareEngine
+from benchmarks.contenders.timing import Timing
 from benchmarks.flags import positive
 from benchmarks.machine import describe_machine
-from benchmarks.timing import Timing
 from benchmarks.workloads import MODEL, Body, cut, output_tokens
 from inferq.protocol.worker_options import DTYPES, WorkerOptions
 from inferq.terminal import print_table, say

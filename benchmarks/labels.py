@@ -7,10 +7,10 @@ from collections import Counter
 from contextlib import ExitStack
 from statistics import median
 
+from benchmarks.contenders.peer import Peer
+from benchmarks.contenders.product import Product
+from benchmarks.contenders.timing import Reply
 from benchmarks.flags import describe_worker, parser_with_worker_flags, positive, worker_options
-from benchmarks.peer import Peer
-from benchmarks.product import Product
-from benchmarks.timing import Reply
 from benchmarks.workloads import Body, reworded, text
 from inferq.terminal import print_table, say
 

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from transformers import AutoTokenizer
 
-from benchmarks.engine import BareEngine
+from benchmarks.contenders.engine import BareEngine
 from benchmarks.flags import describe_worker, parser_with_worker_flags, positive, worker_options
 from inferq.protocol.worker_options import WorkerOptions
 

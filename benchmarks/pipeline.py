@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from benchmarks.contenders.product import require_alive, time_batch
 from benchmarks.machine import describe_machine
-from benchmarks.product import require_alive, time_batch
 from benchmarks.workloads import LOADS, MODEL, Body, write_batch
 from coordinator.server import Coordinator, Settings
 from inferq.client import Client

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 from typing import Self
 
-from benchmarks.timing import Timing
+from benchmarks.contenders.timing import Timing
 from benchmarks.workloads import LOADS
 
 COLUMNS = ("load", "contender", "dtype", "runs", "median s", "range s", "tokens/s", "vs inferq")

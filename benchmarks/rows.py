@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.command import INFERQ, watch_peaks
+from benchmarks.contenders.command import INFERQ, watch_peaks
+from benchmarks.contenders.product import peak_rss_bytes
 from benchmarks.machine import describe_machine
-from benchmarks.product import peak_rss_bytes
 from benchmarks.queue.worker import InstantWorker
 from inferq.terminal import print_table
 from tests.processes import Processes

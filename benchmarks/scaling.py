@@ -5,7 +5,7 @@ The KV pool is small enough for the shorter file to fill, as memory grows until 
 
 import random
 
-from benchmarks.command import time_run
+from benchmarks.contenders.command import time_run
 from benchmarks.flags import describe_worker, parser_with_worker_flags, positive, worker_flags
 from benchmarks.workloads import body, text
 from inferq.terminal import print_table

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from benchmarks.contenders.product import require_alive, time_batch
 from benchmarks.machine import describe_machine
 from benchmarks.namespaces import Host, lay_slow_cable
-from benchmarks.product import require_alive, time_batch
 from benchmarks.workloads import MODEL, Body, mixed, write_batch
 from coordinator.server import Coordinator, Settings
 from inferq.client import Client

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from statistics import median
 from unittest.mock import patch
 
-from benchmarks.command import INFERQ, time_run
+from benchmarks.contenders.command import INFERQ, time_run
 from benchmarks.flags import describe_worker, parser_with_worker_flags, positive, worker_flags
 from benchmarks.workloads import body
 from inferq.terminal import print_table

@@ -34,8 +34,8 @@ _BASE64 = re.compile(r"(?:(?<=;base64,)|[A-Za-z0-9+/]{100})[A-Za-z0-9+/=]+")
 _LONGEST_TEXT = 8000
 
 
-def start_logging(level: str, sink: TextIO | None = None, form: str = "text") -> int:
-    """Replace loguru's handlers with one, and give its id. Call before importing transformers.
+def start_logging(level: str, sink: TextIO | None = None, form: str = "text") -> None:
+    """Replace loguru's handlers with one. Call before importing transformers.
 
     With no `sink` the log is stderr, and also gets the exceptions that nothing catches.
     """
@@ -53,7 +53,7 @@ def start_logging(level: str, sink: TextIO | None = None, form: str = "text") ->
             os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
             sys.stderr = _Prints(log)
     logger.remove()
-    return logger.add(log.take, level=level, diagnose=False, backtrace=False)
+    logger.add(log.take, level=level, diagnose=False, backtrace=False)
 
 
 def secret_pattern(known: Iterable[str] = ()) -> str:

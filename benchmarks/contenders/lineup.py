@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from benchmarks.contenders import settings
+from benchmarks.contenders.engine import BareEngine
+from benchmarks.contenders.peer import Peer
+from benchmarks.contenders.product import Product
 from benchmarks.contenders.servers import LlamaCpp, Vllm
 from benchmarks.contenders.settings import LLAMA, SERVERS, VLLM
-from benchmarks.engine import BareEngine
+from benchmarks.contenders.timing import Contender
 from benchmarks.flags import chosen_dtype, worker_options
-from benchmarks.peer import Peer
-from benchmarks.product import Product
-from benchmarks.timing import Contender
 from worker.backends.engines.launch import value_after
 
 OURS = ("inferq", "inferq int8", "engine", "engine int8")
@@ -60,7 +60,7 @@ class Lineup:
         if kind == "engine":
             return BareEngine(options)
 
-        from benchmarks.baseline import Baseline, Continuous
+        from benchmarks.contenders.baseline import Baseline, Continuous
 
         library, every = (Baseline, 4) if name == "generate" else (Continuous, 1)
         every = self._arguments.every or every

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import httpx
 import psutil
 
-from benchmarks.peer import Peer
-from benchmarks.timing import Timing
+from benchmarks.contenders.peer import Peer
+from benchmarks.contenders.timing import Timing
 from benchmarks.workloads import WARM_UP_LINES, Body
 from inferq.processes import ProcessTree
 from worker.backends.engines.launch import HOST, listening

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.continuous import time_continuous
+from benchmarks.contenders.continuous import time_continuous
 from benchmarks.gpu.measures import Bench, greedy, peak_of
 from benchmarks.workloads import output_tokens
 from worker.model.load.devices import free_bytes

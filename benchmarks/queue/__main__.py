@@ -10,8 +10,8 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks.contenders.product import peak_rss_bytes
 from benchmarks.machine import describe_machine
-from benchmarks.product import peak_rss_bytes
 from benchmarks.queue import batches
 from benchmarks.queue.idle import time_wakeups
 from benchmarks.queue.lines import URLS, check_results, write_lines

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import psutil
 import pyarrow.parquet as pq
 
-from benchmarks.command import INFERQ
+from benchmarks.contenders.command import INFERQ
 from benchmarks.machine import describe_machine
 from benchmarks.queue import embedder
 from inferq.terminal import print_table

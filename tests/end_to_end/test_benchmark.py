@@ -23,15 +23,15 @@ from benchmarks import embeddings
 from benchmarks.__main__ import main
 from benchmarks.chart import draw
 from benchmarks.checkpoints import SHAPES, build
+from benchmarks.contenders.embedders import BareBackend, SentenceTransformers
+from benchmarks.contenders.engine import BareEngine
 from benchmarks.contenders.servers import Server
-from benchmarks.embedders import BareBackend, SentenceTransformers
-from benchmarks.engine import BareEngine
+from benchmarks.contenders.timing import Timing, checked_timing
 from benchmarks.external import compare, powers_of_two
 from benchmarks.perplexity import cut as cut_windows
 from benchmarks.perplexity import perplexity
 from benchmarks.results import Results, Run
 from benchmarks.targets import ratios
-from benchmarks.timing import Timing, checked_timing
 from benchmarks.workloads import LOADS, body, cut, reworded
 from inferq.protocol.worker_options import WorkerOptions
 from tests.tiny_gguf import save_tiny_gguf
@@ -88,7 +88,14 @@ def test_every_contender_adds_its_runs_to_one_file(model, peer, tmp_path, capsys
         for load in results.loads()
     }
     assert rounds == {
-        "sample": {"inferq": 2, "inferq int8": 2, "engine": 2, "peer": 2, "continuous": 1, "generate": 1},
+        "sample": {
+            "inferq": 2,
+            "inferq int8": 2,
+            "engine": 2,
+            "peer": 2,
+            "continuous": 1,
+            "generate": 1,
+        },
         "schema": {"inferq": 2, "inferq int8": 2, "engine": 2},
     }
     assert results.of("sample", "generate")[0].share == 0.5

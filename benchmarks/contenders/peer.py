@@ -7,7 +7,7 @@ from itertools import chain
 
 import httpx
 
-from benchmarks.timing import Reply, Timing, checked_timing
+from benchmarks.contenders.timing import Reply, Timing, checked_timing
 from benchmarks.workloads import Body, by_prompt, warm_up
 from inferq.protocol.endpoints import COMPLETIONS
 

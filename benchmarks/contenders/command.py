@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.product import peak_rss_bytes
-from benchmarks.timing import checked_timing
+from benchmarks.contenders.product import peak_rss_bytes
+from benchmarks.contenders.timing import checked_timing
 from benchmarks.workloads import Body, write_batch
 
 INFERQ = (sys.executable, "-m", "inferq")

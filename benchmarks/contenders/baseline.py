@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
-from benchmarks.continuous import time_continuous
-from benchmarks.timing import Timing
+from benchmarks.contenders.continuous import time_continuous
+from benchmarks.contenders.timing import Timing
 from benchmarks.workloads import Body, output_tokens, warm_up
 
 

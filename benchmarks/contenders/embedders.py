@@ -12,8 +12,8 @@ from typing import Protocol
 
 import numpy as np
 
-from benchmarks.product import Product
-from benchmarks.timing import Reply
+from benchmarks.contenders.product import Product
+from benchmarks.contenders.timing import Reply
 from benchmarks.workloads import Body
 from inferq.protocol.endpoints import EMBEDDINGS
 from inferq.protocol.worker_options import WorkerOptions
@@ -46,7 +46,7 @@ class WholeProduct:
 
 class BareBackend:
     def __init__(self, options: WorkerOptions) -> None:
-        from benchmarks.engine import BareEngine
+        from benchmarks.contenders.engine import BareEngine
 
         self._model, self._engine = options.model, BareEngine(options)
 

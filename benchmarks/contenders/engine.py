@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from benchmarks.timing import Reply, Timing, checked_timing
+from benchmarks.contenders.timing import Reply, Timing, checked_timing
 from benchmarks.workloads import Body, by_prompt, warm_up
 from inferq.protocol.endpoints import COMPLETIONS
 from inferq.protocol.work import Assignment, Lease, Outcome

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.timing import Reply, Timing, checked_timing
+from benchmarks.contenders.timing import Reply, Timing, checked_timing
 from benchmarks.workloads import Body, warm_up, write_batch
 from inferq.cli.local_coordinator import private_coordinator
 from inferq.client import Client
