@@ -32,7 +32,7 @@ BEST = {
     LLAMA_Q8: _LLAMA_BEST,
     VLLM: dict.fromkeys(LOADS, _VLLM_BEST) | {"rewrite": f"{_VLLM_BEST} {_VLLM_NGRAMS}"},
 }
-"""By server and load: the fastest of the sweeps in docs/explanation/performance.md."""
+"""By server and load: the fastest found for SmolLM2 on two cores of a Xeon with AVX-512."""
 
 BEST_WHEN_CUT = {server: {"label": "-np 1 -c 1024 -fa on"} for server in (LLAMA, LLAMA_Q8)}
 """Its few lines have one prefix, which each slot would compute again."""
