@@ -95,8 +95,6 @@ def through_inferq(folder: Path, task: str, model: str, flags: list[str]) -> dic
     with ExitStack() as stack:
         server = Server([*serve, "--data-dir", str(folder / task / "queue")], stack)
         settings = f"model={model},base_url={server.url}{COMPLETIONS.url},num_concurrent=4"
-        if TASKS[task]["output_type"] == "generate_until":
-            settings += ",tokenizer_backend=none"
         run = run_harness(
             folder, task, "local-completions", "--model_args", settings, "--batch_size", "16"
         )
