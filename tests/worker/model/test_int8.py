@@ -13,12 +13,14 @@ from torch import nn
 from torch.nn.functional import linear, silu
 
 from worker.model.cpu.kernels.epilogue import ADD, GATE, STORE
+from worker.model.cpu.kernels.integer_tiles import INSTRUCTION, PANEL
 from worker.model.cpu.kernels.simd import as_array, as_tensor
 from worker.model.cpu.smoothing import measuring_inputs
 from worker.model.cpu.weights import Packer
 
 # Rows, outputs and inputs on both sides of a tile, a panel, a block of inputs and one of rows.
 SHAPES = [(1, 3, 2), (5, 33, 66), (13, 96, 64), (37, 300, 192), (300, 170, 2050)]
+SHAPES += [(rows, 300, 64) for rows in (1, 2, 3, 4)]  # Several panels at once.
 AVX2 = "sse2 sse3 ssse3 sse4.1 sse4.2 avx avx2 fma f16c"
 AVX512 = f"{AVX2} avx512f avx512bw avx512dq avx512vl"
 VARIANTS = {
@@ -32,6 +34,12 @@ VARIANTS = {
     "avx512-vnni": (f"{AVX512} avx512vnni", "32 vpdpbusd"),
 }
 HOST = {name for name, present in get_host_cpu_features().items() if present}
+# The one that this processor chooses has all the other tests.
+OTHER_VARIANTS = [
+    name
+    for name, (features, chosen) in VARIANTS.items()
+    if set(features.split()) <= HOST and chosen != f"{PANEL} {INSTRUCTION}"
+]
 
 
 def noise(*shape):
@@ -119,9 +127,7 @@ def check_products():
     return digest.hexdigest()
 
 
-@pytest.mark.parametrize(
-    "variant", [name for name, (features, _) in VARIANTS.items() if set(features.split()) <= HOST]
-)
+@pytest.mark.parametrize("variant", OTHER_VARIANTS)
 def test_every_variant_of_the_products_is_right(variant):
     """numba is told to compile for another processor, in a process of its own."""
     features, chosen = VARIANTS[variant]

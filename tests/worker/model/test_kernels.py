@@ -31,6 +31,7 @@ from worker.model.preparation import prepare_runner
 PROMPT = [int(token) for token in np.random.default_rng(0).integers(300, size=70)]
 # Rows, outputs and inputs on both sides of a tile, a panel and a block of rows.
 SHAPES = [(1, 1, 2), (5, 33, 66), (13, 64, 30), (37, 95, 64), (53, 170, 64), (300, 40, 1030)]
+SHAPES += [(rows, 300, 34) for rows in (1, 2, 3, 4, 6, 7, 140)]  # Several panels at once.
 
 
 def noise(*shape):
@@ -77,9 +78,11 @@ def test_grouped_products_equal_those_of_each_expert(monkeypatch, counts, thread
 
 
 def test_a_rows_product_does_not_depend_on_the_rows_beside_it():
-    packed = Packer(torch.float32, int8=False).pack(noise(40, 64).bfloat16().float(), None)
-    states = noise(50, 64).numpy()
-    assert np.array_equal(packed.times(states)[7:8], packed.times(states[7:8]))
+    packed = Packer(torch.float32, int8=False).pack(noise(300, 64).bfloat16().float(), None)
+    states = noise(400, 64).numpy()
+    together = packed.times(states)
+    for rows in (1, 3, 5, 9, 50):
+        assert np.array_equal(together[7:][:rows], packed.times(states[7:][:rows]))
 
 
 def paged_logits(folder, **settings):
@@ -101,7 +104,7 @@ def test_a_lost_kernel_or_fusion_is_a_warning(tiny_llama, monkeypatch):
     assert "warnings" not in make_backend(tiny_llama).details()
     [warning] = make_backend(tiny_llama, dtype="float16").details()["warnings"]
     assert "plain torch" in warning
-    monkeypatch.setattr(packing.CpuFusedLayer, "_finish", lambda _, stream, attended: stream)
+    monkeypatch.setattr(packing.CpuFusedLayer, "_finish", lambda *_: None)
     details = make_backend(tiny_llama).details()
     assert details["path"] == "paged"
     [warning] = details["warnings"]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.model.attention.interface import Attend, LayerShape, PagedAttention, Scoring
+from worker.model.attention.interface import LayerShape, PagedAttention, Scoring
 from worker.model.reach import Reach, WindowLayout
 from worker.model.step import BLOCK_SIZE, Indices, Step
 
@@ -117,17 +117,22 @@ class KvPool:
         for backend, own in zip(self.backends, by_group(step, len(self.backends)), strict=True):
             backend.begin(own)
 
-    def attend(self) -> Attend:
-        """For one forward pass."""
-        calls = iter(self._calls)
+    def attend(self) -> "PoolPass":
+        return PoolPass(self._calls)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            backend, layer, stores = next(calls)
-            if stores:
-                return backend.attend(layer, query, key, value, scoring)
-            return backend.read(layer, query, scoring)
 
-        return attend
+class PoolPass:
+    """The `Attend` of one forward pass."""
+
+    def __init__(self, calls: list[tuple[PagedAttention, int, bool]]) -> None:
+        self.calls = iter(calls)
+        """Of each that is to come: its back end, its layer there, and whether it stores."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        backend, layer, stores = next(self.calls)
+        if stores:
+            return backend.attend(layer, query, key, value, scoring)
+        return backend.read(layer, query, scoring)
 
 
 def by_group(step: Step, groups: int) -> list[Step]:

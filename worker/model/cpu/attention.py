@@ -43,31 +43,36 @@ class CpuAttention(PagedAttention):
     def begin(self, step: Step) -> None:
         self._step, self._threads = step, torch.get_num_threads()
         self._order = order_by_prefix(step.block_tables)
-        self._plans: dict[tuple[int, LayerShape, Reach], tuple[Array | int, ...]] = {}
+        self._plans: dict[object, tuple[Array | int, ...]] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
-        step, new = self._step, (as_array(key, key.dtype), as_array(value, value.dtype))
-        pool = self._keys[layer], self._values[layer]
-        kv_pool.write_pool(*pool, *new, step.slots, step.copies, self._threads)
+        self.store_arrays(layer, as_array(key, key.dtype), as_array(value, value.dtype))
 
     def read(self, layer: int, query: Tensor, scoring: Scoring) -> Tensor:
-        (tokens, heads, _), shape = query.shape, self._shapes[layer]
-        kind = heads, shape, scoring.reach
-        if kind not in self._plans:
-            self._plans[kind] = self._plan(*kind)
-        out = empty((tokens, heads, shape.value_size), query.dtype)
+        out = empty((len(query), query.shape[1], self._shapes[layer].value_size), query.dtype)
+        self.read_into(out, layer, as_array(query, query.dtype), scoring)
+        return as_tensor(out)
+
+    def store_arrays(self, layer: int, key: Array, value: Array) -> None:
+        step, keys, values = self._step, self._keys[layer], self._values[layer]
+        kv_pool.write_pool(keys, values, key, value, step.slots, step.copies, self._threads)
+
+    def read_into(self, out: Array, layer: int, query: Array, scoring: Scoring) -> None:
+        heads, shape = query.shape[1], self._shapes[layer]
+        kind = heads, shape, scoring.window, scoring.chunk
+        if (plan := self._plans.get(kind)) is None:
+            plan = self._plans[kind] = self._plan(heads, shape, scoring.reach)
         kernels.attend(
             out,
-            as_array(query, query.dtype),
+            query,
             self._keys[layer],
             self._values[layer],
             shape.kv_heads,
-            *self._plans[kind],
+            *plan,
             float(scoring.scale),
             float(scoring.softcap or 0),
             _NO_SINKS if scoring.sinks is None else as_array(scoring.sinks, torch.float32),
         )
-        return as_tensor(out)
 
     def _plan(self, heads: int, shape: LayerShape, reach: Reach) -> tuple[Array | int, ...]:
         step, threads, group = self._step, self._threads, heads // shape.kv_heads

@@ -79,7 +79,7 @@ def pack_model(
             fused = fuse_layers(model, partial(CpuFusedLayer, packer=packer), tolerance)
         for layer, following in pairwise(model.get_decoder().layers if fused else ()):
             if isinstance(layer, CpuFusedLayer) and isinstance(following, CpuFusedLayer):
-                layer.pass_residual_to(following)
+                layer.passes_workspace = True
         group_experts(_changeable(model, stock), packer, tolerance)
         fuse_parts(_changeable(model, stock), packer)
         fuse_gated_norms(_changeable(model, stock), dtype)

@@ -20,21 +20,17 @@ from worker.model.fusion import joined
 
 class PackedMlp:
     def __init__(self, mlp: GatedMlp, packer: Packer) -> None:
-        self._gate_up = packer.pack(*joined(mlp.gate_up), gated=True, layer=mlp.gate_up[0])
+        self.gate_up = packer.pack(*joined(mlp.gate_up), gated=True, layer=mlp.gate_up[0])
         self.down = packer.pack(mlp.down.weight, mlp.down.bias, layer=mlp.down)
-        self._mode, self._operand = GATES[mlp.activation], packer.operand
-        self._inner_size = mlp.down.in_features
+        self.mode, self._operand = GATES[mlp.activation], packer.operand
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
         *tokens, size = hidden_states.shape
-        out = self.down.times(self.gated(as_array(hidden_states, self._operand).reshape(-1, size)))
+        states = as_array(hidden_states, self._operand).reshape(-1, size)
+        inner = empty((len(states), self.gate_up.outputs), self._operand)
+        self.gate_up.into(inner, states, self.mode)
+        out = self.down.times(inner)
         return as_tensor(out.reshape(*tokens, out.shape[1])).to(hidden_states.dtype)
-
-    def gated(self, states: Array) -> Array:
-        """What `down` is to multiply."""
-        inner = empty((len(states), self._inner_size), self._operand)
-        self._gate_up.into(inner, states, self._mode)
-        return inner
 
 
 @torch.inference_mode()

@@ -48,11 +48,11 @@ def row_addresses(builder: Any, matrix: Matrix, rows: int) -> list[Any]:
     return [opaque(builder, matrix(_INT64(row))) for row in range(rows)]
 
 
-def each_count(builder: Any, rows: Any, most: int) -> Iterator[int]:
-    """What the caller writes for each count from 1 to `most` runs only if `rows` is that count."""
+def each_count(builder: Any, rows: Any, most: int, least: int = 1) -> Iterator[int]:
+    """What the caller writes for each count in that range runs only if `rows` is that count."""
     done = builder.append_basic_block()
     switch = builder.switch(rows, done)
-    for count in range(1, most + 1):
+    for count in range(least, most + 1):
         case = builder.append_basic_block()
         switch.add_case(_INT64(count), case)
         builder.position_at_end(case)

@@ -12,17 +12,15 @@ import numpy as np
 from worker.model.cpu.kernels.caching import kernel
 from worker.model.cpu.kernels.epilogue import GATE, finish_panel
 from worker.model.cpu.kernels.integer_tiles import PANELS, ROWS, multiply_bytes
-from worker.model.cpu.kernels.linear import expert_shares
+from worker.model.cpu.kernels.linear import even_span, expert_shares, thread_share
 from worker.model.cpu.kernels.rounding import BLOCK, round_row
-from worker.model.cpu.kernels.simd import Array
-from worker.model.cpu.kernels.tiles import PANEL, prefetch_panel
+from worker.model.cpu.kernels.simd import TOKENS_WORTH_THREADS, Array
+from worker.model.cpu.kernels.tiles import PANEL, STREAM_AHEAD, STREAMS, prefetch_panel
 
 _BLOCK_BYTES = 2**18
 """Rows of the input go over all the weights in blocks that stay in the second-level cache."""
 _FEWEST_ROWS = 144
 """But with fewer rows to a block, reading the weights again would cost more than it saves."""
-_ROWS_WORTH_THREADS = 8
-"""Fewer are rounded sooner than threads are started."""
 _LINE_BYTES = 64
 
 
@@ -49,8 +47,8 @@ def round_rows(
 @kernel(parallel=True)
 def _rounded(states: Array, factors: Array, threads: int) -> Array:
     (rows, depth), pairs = states.shape, np.bool_(False)
-    out = _aligned(rows * (depth + BLOCK)).reshape(rows, depth + BLOCK)
-    if rows < _ROWS_WORTH_THREADS:
+    out: Array = _aligned(rows * (depth + BLOCK)).reshape(rows, depth + BLOCK)
+    if rows < TOKENS_WORTH_THREADS:
         round_rows(out, states, factors, (np.int64(0), rows), pairs)
     else:
         for thread in numba.prange(threads):
@@ -66,29 +64,37 @@ def _multiply_panels(
 ) -> None:
     rows, stride = rounded.shape
     depth, panel_size = stride - BLOCK, weights.shape[1] * weights.shape[2]
-    tile, width = _aligned(4 * ROWS * PANELS * PANEL).view(np.float32), np.int64(PANELS * PANEL)
+    tile = _aligned(4 * ROWS * PANELS * PANEL).view(np.float32)
     all_tiles, blocks = -(-rows // ROWS), max(1, rows // max(_FEWEST_ROWS, _BLOCK_BYTES // stride))
-    for block in range(blocks):
+    most = max(PANELS, min(STREAMS, ROWS * PANELS // max(rows, 1)))
+    for block in range(blocks if rows else 0):
         block_start = all_tiles * block // blocks * ROWS
         block_rows = min(rows, all_tiles * (block + 1) // blocks * ROWS) - block_start
-        tiles = -(-block_rows // ROWS)
-        # The tiles of some panels each prefetch a part of the next ones, so many bytes at a time.
-        pace = -(-4 * width // tiles)
-        for panel in range(panels[0], panels[1], PANELS):
-            span, right = min(PANELS, panels[1] - panel), (weights, panel * panel_size, panel_size)
+        tiles, panel = -(-block_rows // ROWS), panels[0]
+        # Each tile prefetches a part of the next panels. One that is alone reads on in its own.
+        pace = -(-4 * PANEL // tiles)
+        while panel < panels[1]:
+            span = even_span(panels[1] - panel, most)
+            sums, right = (
+                (tile, np.int64(0), span * PANEL),
+                (weights, panel * panel_size, panel_size),
+            )
             for number in range(tiles):
                 first_row = block_start + number * ROWS
                 count = min(ROWS, block_start + block_rows - first_row)
-                prefetch = (weights, (panel + span) * panel_size + number * pace * depth // 4, pace)
+                ahead = (
+                    span * panel_size + number * pace * depth // 4 if tiles > 1 else STREAM_AHEAD
+                )
                 if mode < GATE and tiles > 1:  # So many rows of `out` may not be in the cache.
                     for row in range(first_row, first_row + count):
                         for part in range(panel, panel + span):
                             prefetch_panel(out, row * out.shape[1] + part * PANEL)
-                left, shape = (rounded, first_row * stride, stride), (count, span, depth)
-                multiply_bytes((tile, np.int64(0), width), left, right, shape, prefetch)
+                left = (rounded, first_row * stride, stride)
+                multiply_bytes(sums, left, right, (count, span, depth), (ahead, pace))
                 for part in range(span):
-                    place = (panel + part, part * PANEL, width)
+                    place = (panel + part, part * PANEL, span * PANEL)
                     finish_panel(out, tile, columns, mode, (first_row, count), place)
+            panel += span
 
 
 @kernel(parallel=True)
@@ -104,9 +110,10 @@ def multiply(
     """out: [rows, outputs]; states: [rows, depth]; both contiguous, in float32"""
     rounded, panels = _rounded(states, factors, threads), len(weights)
     for thread in numba.prange(threads):
-        index = np.int64(thread)
-        own = (panels * index // threads, panels * (index + 1) // threads)
-        _multiply_panels(out, rounded, weights, columns, mode, own)
+        rows, own = thread_share(
+            len(out), panels, np.int64(_FEWEST_ROWS), np.int64(thread), threads
+        )
+        _multiply_panels(out[rows], rounded[rows], weights, columns, mode, own)
 
 
 @kernel(parallel=True)

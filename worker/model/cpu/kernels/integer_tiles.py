@@ -26,7 +26,7 @@ from worker.model.cpu.kernels.codegen import (
     row_addresses,
 )
 from worker.model.cpu.kernels.simd import Lowered
-from worker.model.cpu.kernels.tiles import PANEL
+from worker.model.cpu.kernels.tiles import PANEL, STREAMS
 
 if "+avx512vnni" in FEATURES or ("+avxvnni" in FEATURES and "+avx512f" not in FEATURES):
     INSTRUCTION = "vpdpbusd"
@@ -39,6 +39,7 @@ ROWS, PANELS = (6, 2) if "+avx512f" in FEATURES else (5, 1)
 """Of a tile: the most whose sums fit in the vector registers, beside the operands."""
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_LINE_BYTES = 64
 _LANES = PANEL // 2
 """The sums in one register."""
 _BYTES, _PAIRS, _SUMS = (ir.VectorType(ir.IntType(n), _LANES * 32 // n) for n in (8, 16, 32))
@@ -52,27 +53,27 @@ def multiply_bytes(
     """`out[rows, panels * PANEL] = left[rows, depth] @ right`, in float32, with the rows' scales.
 
     Each matrix is (array, index of its first element, stride): that of a row, but for `right` that
-    of a panel. `shape` is (rows, panels, depth), with at most ROWS and PANELS. Iteration `i` takes
-    four terms, and prefetches the first cache line of row `i` of the matrix `prefetch`.
+    of a panel. `shape` is (rows, panels, depth), with at most ROWS rows and STREAMS panels, and no
+    more sums than a whole tile. `prefetch` is (offset, pace): for each four terms, it prefetches
+    `pace` more bytes of each panel's memory, from `offset` after its start on.
     """
 
-    def emit(builder: Any, matrices: list[Matrix], rows: Any, panels: Any, depth: Any) -> None:
-        outs, rights, prefetch_rows = matrices[0], matrices[2], matrices[3]
+    def emit(builder: Any, matrices: list[Matrix], rows: Any, panels: Any, *rest: Any) -> None:
         lefts = row_addresses(builder, matrices[1], ROWS)
-        for span in each_count(builder, panels, PANELS):
-            starts = [rights(_INT64(panel)) for panel in range(span)]
-            for count in each_count(builder, rows, ROWS):
-                _emit_tile(builder, outs, lefts[:count], starts, depth, prefetch_rows)
+        for span in each_count(builder, panels, STREAMS):
+            starts = [matrices[2](_INT64(panel)) for panel in range(span)]
+            for count in each_count(builder, rows, min(ROWS, ROWS * PANELS // span)):
+                _emit_tile(builder, matrices[0], lefts[:count], starts, *rest)
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        matrices = zip((out, left, right, prefetch), (*args[:3], args[4]), strict=True)
-        call_apart(context, builder, emit, matrices, cgutils.unpack_tuple(builder, args[3]))
+        numbers = [number for each in args[3:] for number in cgutils.unpack_tuple(builder, each)]
+        call_apart(context, builder, emit, zip((out, left, right), args, strict=False), numbers)
 
-    return types.void(out, left, right, types.UniTuple(types.int64, 3), prefetch), lower
+    return types.void(out, left, right, *(types.UniTuple(types.int64, n) for n in (3, 2))), lower
 
 
 def _emit_tile(
-    builder: Any, outs: Matrix, lefts: list[Any], panels: list[Any], depth: Any, prefetch: Matrix
+    builder: Any, outs: Matrix, lefts: list[Any], panels: list[Any], depth: Any, *prefetch: Any
 ) -> None:
     def weights_of(row: Any) -> list[Any]:
         starts = [builder.gep(each, [builder.mul(row, _INT64(4 * PANEL))]) for each in panels]
@@ -82,7 +83,12 @@ def _emit_tile(
     offsets = weights_of(_INT64(0))
     cells = [[cgutils.alloca_once_value(builder, each) for each in offsets] for _ in lefts]
     with cgutils.for_range(builder, builder.lshr(depth, _INT64(2))) as loop:
-        prefetch_line(builder, prefetch(loop.index))
+        ahead = builder.add(prefetch[0], builder.mul(loop.index, prefetch[1]))
+        for panel in panels:
+            prefetch_line(builder, builder.gep(panel, [ahead]))
+            if 4 * PANEL > _LINE_BYTES and len(lefts) < ROWS:  # A whole tile has no loads to spare.
+                half = builder.lshr(prefetch[1], _INT64(1))
+                prefetch_line(builder, builder.gep(panel, [builder.add(ahead, half)]))
         weights = weights_of(builder.add(loop.index, _INT64(1)))
         for left, sums in zip(lefts, cells, strict=True):
             terms = _word(builder, left, builder.shl(loop.index, _INT64(2)), _INT32)

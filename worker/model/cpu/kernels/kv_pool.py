@@ -12,12 +12,10 @@ import numba
 import numpy as np
 
 from worker.model.cpu.kernels.caching import kernel
-from worker.model.cpu.kernels.simd import Array, is_float32, load, store
+from worker.model.cpu.kernels.simd import TOKENS_WORTH_THREADS, Array, is_float32, load, store
 from worker.model.cpu.kernels.tiles import PANEL, packed_index
 
 BLOCK_SIZE = 32  # Not imported: the kernels' cache would miss a change outside this package.
-
-_SLOTS_WORTH_THREADS = 8
 
 
 @numba.njit(forceinline=True)
@@ -87,7 +85,7 @@ def write_pool(
     keys: Array, values: Array, key: Array, value: Array, slots: Array, copies: Array, threads: int
 ) -> None:
     """key, value: [tokens, kv_heads, size]; slots: [tokens]; copies: [copies, 2] of slots"""
-    if len(slots) + len(copies) < _SLOTS_WORTH_THREADS:
+    if len(slots) + len(copies) < TOKENS_WORTH_THREADS:
         _write_share((keys, values), (key, value), slots, copies, (np.int64(0), np.int64(1)))
         return
     for thread in numba.prange(threads):

@@ -13,8 +13,10 @@ from worker.model.cpu.kernels.simd import Array, is_float32
 from worker.model.cpu.kernels.tiles import (
     HAS_WIDE_TILES,
     PANEL,
+    STREAMS,
     TILE_ROWS,
     multiply_pairs,
+    multiply_streams,
     multiply_wide,
     prefetch_panel,
     widen_pairs,
@@ -24,13 +26,17 @@ _BLOCK_BYTES = 2**18
 """Rows of the input go over all the weights in blocks that stay in the second-level cache."""
 _FEWEST_ROWS = 72
 """But with fewer rows to a block, reading the weights again would cost more than it saves."""
-_TILES_WORTH_WIDENING = 3
+_TILES_WORTH_WIDENING = 11 if HAS_WIDE_TILES else 3
 """From this many tiles on, a panel of narrow weights is copied as float32 before it is used."""
-_ROWS_WORTH_WIDE_TILES = (_TILES_WORTH_WIDENING + 1) * TILE_ROWS
-"""With fewer, the time goes to reading the weights. With these, narrow weights are widened."""
 _ROWS_PER_READ = 6
 """Reading an expert's weights from memory takes about as long as multiplying this many rows."""
 _TILE_SIZE = TILE_ROWS * PANEL
+
+
+@numba.njit(forceinline=True, error_model="numpy")
+def even_span(panels: int, most: int) -> int:
+    """How many of so many panels to take next, so that no turn has far fewer than another."""
+    return -(-panels // -(-panels // most))
 
 
 @kernel(fastmath={"contract"}, error_model="numpy", _nrt=False)
@@ -48,22 +54,32 @@ def _multiply_panels(
     panel_size = pairs * pair_size
     all_tiles = -(-rows // TILE_ROWS)
     widens = is_float32(states) and not is_float32(weights) and all_tiles >= _TILES_WORTH_WIDENING
-    is_wide = HAS_WIDE_TILES and is_float32(states) and rows >= _ROWS_WORTH_WIDE_TILES
+    is_wide = HAS_WIDE_TILES and is_float32(states) and rows > TILE_ROWS
     # From the start of a cache line, the scratch space has a tile of sums and then widened panels.
     tile = -np.int64(scratch.ctypes.data) % 64 // 4
     widened = (scratch, tile + _TILE_SIZE, pair_size)
     blocks = max(1, rows // max(_FEWEST_ROWS, _BLOCK_BYTES // (depth * states.itemsize)))
 
+    (first, end), zero = panels, np.int64(0)
+    while 0 < rows <= TILE_ROWS // 2 and end - first > 1:
+        span = even_span(end - first, min(STREAMS, TILE_ROWS // rows))
+        sums, packed = (scratch, tile, span * PANEL), (weights, first * panel_size, pair_size)
+        multiply_streams(sums, (states, zero, depth), packed, (rows, span, pairs))
+        for part in range(span):
+            place = (first + part, tile + part * PANEL, span * PANEL)
+            finish_panel(out, scratch, columns, mode, (zero, rows), place)
+        first += span
+
     for block in range(blocks):
         block_start = all_tiles * block // blocks * TILE_ROWS
         block_rows = min(rows, all_tiles * (block + 1) // blocks * TILE_ROWS) - block_start
-        for panel in range(panels[0], panels[1], 1 + is_wide):
-            span = min(1 + is_wide, panels[1] - panel)
+        for panel in range(first, end, 1 + is_wide):
+            span = min(1 + is_wide, end - panel)
             tiles = -(-block_rows * span // TILE_ROWS)
             packed, sums = (weights, panel * panel_size, pair_size), (scratch, tile, span * PANEL)
             # The tiles of these panels each prefetch a part of the next ones.
             stride = -(-span * PANEL // tiles)
-            if widens:
+            if widens and span == 1 + HAS_WIDE_TILES:
                 widen_pairs(widened, packed, span * pairs)
             for number in range(tiles):
                 # Equal tiles: one of a row or two has too few sums to hide the FMA's latency.
@@ -75,11 +91,11 @@ def _multiply_panels(
                     for row in range(first_row, first_row + count):
                         prefetch_panel(out, row * out.shape[1] + panel * PANEL)
                         prefetch_panel(out, row * out.shape[1] + (panel + 1) * PANEL)
-                if is_wide and span == 2 and is_float32(weights):
-                    multiply_wide(sums, left, packed, shape, prefetch)
-                elif is_wide and span == 2:
+                if is_wide and span == 2 and widens:
                     multiply_wide(sums, left, widened, shape, prefetch)
-                elif widens:
+                elif is_wide and span == 2:
+                    multiply_wide(sums, left, packed, shape, prefetch)
+                elif widens and not HAS_WIDE_TILES:
                     multiply_pairs(sums, left, widened, shape, prefetch, False)
                 else:
                     multiply_pairs(sums, left, packed, shape, prefetch, False)
@@ -91,6 +107,20 @@ def _multiply_panels(
 @numba.njit(inline="always")
 def _scratch(depth: int) -> Array:
     return np.empty(_TILE_SIZE + (2 * depth + 1) * PANEL, np.float32)
+
+
+@kernel(error_model="numpy", _nrt=False)
+def thread_share(
+    rows: int, panels: int, fewest_rows: int, thread: int, threads: int
+) -> tuple[slice, tuple[int, int]]:
+    """Its rows, and the first and the end of its panels.
+
+    Threads that divide the rows each read all the weights, but keep their tokens in their own
+    caches from one kernel to the next.
+    """
+    if rows >= threads * fewest_rows:
+        return slice(rows * thread // threads, rows * (thread + 1) // threads), (0, panels)
+    return slice(0, rows), (panels * thread // threads, panels * (thread + 1) // threads)
 
 
 @kernel(parallel=True)
@@ -107,9 +137,10 @@ def multiply(
         _multiply_panels(out, states, weights, columns, mode, _scratch(depth), whole)
         return
     for thread in numba.prange(threads):
-        index = np.int64(thread)
-        own = (panels * index // threads, panels * (index + 1) // threads)
-        _multiply_panels(out, states, weights, columns, mode, _scratch(depth), own)
+        rows, own = thread_share(
+            len(out), panels, np.int64(_FEWEST_ROWS), np.int64(thread), threads
+        )
+        _multiply_panels(out[rows], states[rows], weights, columns, mode, _scratch(depth), own)
 
 
 @kernel()

@@ -4,7 +4,7 @@ import numba
 import numpy as np
 
 from worker.model.cpu.kernels.caching import kernel
-from worker.model.cpu.kernels.simd import REORDER, Array, load, store
+from worker.model.cpu.kernels.simd import REORDER, TOKENS_WORTH_THREADS, Array, load, store
 
 
 @kernel(fastmath=REORDER, error_model="numpy", _nrt=False)
@@ -23,14 +23,23 @@ def _normalise_head(states: Array, start: int, weight: Array, epsilon: float) ->
         store(states, start + i, load(states, start + i) * scale * load(weight, i))
 
 
+@kernel(_nrt=False)
+def _normalise_token(out: Array, states: Array, token: int, weight: Array, epsilon: float) -> None:
+    start = token * len(weight)
+    scale = _inverse_rms(states, start, len(weight), epsilon)
+    for i in range(len(weight)):
+        store(out, start + i, load(states, start + i) * scale * load(weight, i))
+
+
 @kernel(parallel=True)
 def normalise(out: Array, states: Array, weight: Array, epsilon: float) -> None:
     """RMS norm. out, states: [tokens, hidden]"""
-    for token in numba.prange(len(states)):
-        start = np.int64(token) * len(weight)
-        scale = _inverse_rms(states, start, len(weight), epsilon)
-        for i in range(len(weight)):
-            store(out, start + i, load(states, start + i) * scale * load(weight, i))
+    if len(states) < TOKENS_WORTH_THREADS:
+        for token in range(len(states)):
+            _normalise_token(out, states, token, weight, epsilon)
+        return
+    for row in numba.prange(len(states)):
+        _normalise_token(out, states, np.int64(row), weight, epsilon)
 
 
 @kernel(parallel=True)
@@ -84,6 +93,26 @@ def _rotate_heads(
             store(out, target + i, y * load(cos, angle_at + i) + x * load(sin, angle_at + i))
 
 
+@kernel(_nrt=False)
+def _split_token(
+    outs: tuple[Array, Array, Array],
+    states: Array,
+    token: int,
+    rotary: tuple[Array, Array],
+    head_norms: Array,
+    epsilon: float,
+) -> None:
+    (query, key, value), start = outs, token * states.shape[1]
+    queries, keys = query[0].size, key[0].size
+    _rotate_heads(query, token, states, start, rotary, (head_norms[0], epsilon))
+    _rotate_heads(key, token, states, start + queries, rotary, (head_norms[1], epsilon))
+    if len(head_norms) == 3:
+        for head in range(start + queries + keys, start + queries + 2 * keys, key.shape[2]):
+            _normalise_head(states, head, head_norms[2], epsilon)
+    for i in range(keys):
+        store(value, token * keys + i, load(states, start + queries + keys + i))
+
+
 @kernel(parallel=True)
 def split_and_rotate(
     query: Array,
@@ -101,14 +130,9 @@ def split_and_rotate(
     cos, sin: [tokens, size]; head_norms: [2, size] for queries and keys, [3, size] for values too,
     or [2, 0] for none
     """
-    queries, keys = query[0].size, key[0].size
+    if len(states) < TOKENS_WORTH_THREADS:
+        for token in range(len(states)):
+            _split_token((query, key, value), states, token, (cos, sin), head_norms, epsilon)
+        return
     for row in numba.prange(len(states)):
-        token = np.int64(row)
-        start = token * states.shape[1]
-        _rotate_heads(query, token, states, start, (cos, sin), (head_norms[0], epsilon))
-        _rotate_heads(key, token, states, start + queries, (cos, sin), (head_norms[1], epsilon))
-        if len(head_norms) == 3:
-            for head in range(start + queries + keys, start + queries + 2 * keys, key.shape[2]):
-                _normalise_head(states, head, head_norms[2], epsilon)
-        for i in range(keys):
-            store(value, token * keys + i, load(states, start + queries + keys + i))
+        _split_token((query, key, value), states, np.int64(row), (cos, sin), head_norms, epsilon)

@@ -21,6 +21,9 @@ Lowered = tuple[Any, Callable[..., Any]]
 REORDER = {"reassoc", "contract", "nsz", "arcp"}
 """The fast-math flags that let LLVM vectorise a sum. Infinities and NaNs keep their meaning."""
 
+TOKENS_WORTH_THREADS = 8
+"""One pass over fewer is done sooner than threads are started."""
+
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 
 

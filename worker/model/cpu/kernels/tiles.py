@@ -5,6 +5,7 @@ taken in the order of its terms, so a row's result does not depend on the rows b
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -31,6 +32,11 @@ HAS_WIDE_TILES = "+avx512f" in FEATURES
 """Whether the operands of `multiply_wide` fit in the registers too."""
 MULTIPLIES_BFLOAT16 = "+avx512bf16" in FEATURES
 """Whether it pays to round the left-hand side of `multiply_pairs` to bfloat16."""
+STREAMS, STREAM_AHEAD = 4, 1024
+"""How many panels a few rows go over at once, and how many bytes ahead each is prefetched.
+
+Their time goes to reading the weights, and a core reads four streams a quarter faster than one.
+"""
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _ROW, _WORDS = ir.VectorType(_FLOAT, PANEL), ir.VectorType(_INT32, PANEL)
@@ -55,21 +61,12 @@ def multiply_pairs(
     def emit(builder: Any, matrices: list[Matrix], rows: Any, pairs: Any, adds: Any) -> None:
         outs, lefts = matrices[0], row_addresses(builder, matrices[1], TILE_ROWS)
         rights, prefetch_rows = matrices[2:]
-        native = MULTIPLIES_BFLOAT16 and left[0].dtype == right[0].dtype == types.uint16
 
         def body(index: Any, sums: list[Any]) -> Any:
-            first = builder.shl(index, _INT64(1))
             for term in range(2):
-                row = prefetch_rows(builder.add(first, _INT64(term)))
-                for offset in range(0, PANEL, 512 // prefetch[0].dtype.bitwidth):
-                    prefetch_line(builder, builder.gep(row, [_INT64(offset)]))
-            if native:
-                return _add_dot_products(builder, sums, lefts, first, rights(index))
-            for term in range(2):
-                at = builder.add(first, _INT64(term))
-                factors = [_terms(builder, rights(index), term)]
-                sums = _add_products(builder, sums, lefts, at, factors)
-            return sums
+                row = prefetch_rows(builder.add(builder.shl(index, _INT64(1)), _INT64(term)))
+                _prefetch_elements(builder, row, PANEL, prefetch[0])
+            return _add_pairs(builder, sums, lefts, index, rights(index))
 
         _emit_tiles(builder, outs, 1, rows, pairs, adds, body)
 
@@ -89,7 +86,7 @@ def multiply_wide(
     """`multiply_pairs` for two panels that follow each other in `right`, and half as many rows.
 
     For as many products it loads 10 vectors in place of 14, and loads are what holds an Intel core
-    back. It prefetches only the even rows of `prefetch`.
+    back. It prefetches only the first cache line of each row of `prefetch`.
     """
 
     def emit(builder: Any, matrices: list[Matrix], rows: Any, pairs: Any) -> None:
@@ -98,7 +95,8 @@ def multiply_wide(
 
         def body(index: Any, sums: list[Any]) -> Any:
             first = builder.shl(index, _INT64(1))
-            prefetch_line(builder, prefetch_rows(first))
+            for term in range(2):
+                prefetch_line(builder, prefetch_rows(builder.add(first, _INT64(term))))
             panels = [rights(index), rights(builder.add(index, pairs))]
             for term in range(2):
                 factors = [_terms(builder, panel, term) for panel in panels]
@@ -116,13 +114,39 @@ def multiply_wide(
 
 
 @intrinsic
+def multiply_streams(typing: Any, out: Any, left: Any, right: Any, shape: Any) -> Lowered:
+    """`multiply_pairs` for a few rows, and from 2 to STREAMS panels that follow each other.
+
+    `shape` is (rows, panels, depth / 2), with rows * panels <= TILE_ROWS.
+    """
+
+    def emit(builder: Any, matrices: list[Matrix], rows: Any, panels: Any, pairs: Any) -> None:
+        outs, lefts = matrices[0], row_addresses(builder, matrices[1], TILE_ROWS // 2)
+        ahead = _INT64(STREAM_AHEAD * 8 // right[0].dtype.bitwidth)
+
+        def body(span: int, index: Any, sums: list[Any]) -> Any:
+            for panel in range(span):
+                terms = matrices[2](builder.add(index, builder.mul(pairs, _INT64(panel))))
+                _prefetch_elements(builder, builder.gep(terms, [ahead]), 2 * PANEL, right[0])
+                sums[panel::span] = _add_pairs(builder, sums[panel::span], lefts, index, terms)
+            return sums
+
+        for span in each_count(builder, panels, STREAMS, least=2):
+            _emit_tiles(builder, outs, span, rows, pairs, cgutils.false_bit, partial(body, span))
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        matrices = zip((out, left, right), args, strict=False)
+        call_apart(context, builder, emit, matrices, cgutils.unpack_tuple(builder, args[3]))
+
+    return types.void(out, left, right, types.UniTuple(types.int64, 3)), lower
+
+
+@intrinsic
 def prefetch_panel(typing: Any, array: Any, index: Any) -> Lowered:
     """Start to fetch PANEL elements of a contiguous array's memory, from `index` on."""
 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        first = address(context, builder, array, *args)
-        for offset in range(0, PANEL, 512 // array.dtype.bitwidth):
-            prefetch_line(builder, builder.gep(first, [_INT64(offset)]))
+        _prefetch_elements(builder, address(context, builder, array, *args), PANEL, array)
 
     return types.void(array, types.int64), lower
 
@@ -173,6 +197,22 @@ def _emit_tiles(
                 builder.store(total, cell)
         for target, cell in zip(targets, cells, strict=True):
             builder.store(builder.load(cell), target, align=4)
+
+
+def _prefetch_elements(builder: Any, first: Any, count: int, array: Any) -> None:
+    for offset in range(0, count, 512 // array.dtype.bitwidth):
+        prefetch_line(builder, builder.gep(first, [_INT64(offset)]))
+
+
+def _add_pairs(builder: Any, sums: list[Any], lefts: list[Any], index: Any, right: Any) -> Any:
+    """Add to each row's sums of one panel the two terms at `right`, which are pair `index`."""
+    first = builder.shl(index, _INT64(1))
+    if MULTIPLIES_BFLOAT16 and lefts[0].type.pointee == right.type.pointee == ir.IntType(16):
+        return _add_dot_products(builder, sums, lefts, first, right)
+    for term in range(2):
+        at = builder.add(first, _INT64(term))
+        sums = _add_products(builder, sums, lefts, at, [_terms(builder, right, term)])
+    return sums
 
 
 def _add_products(builder: Any, sums: list[Any], lefts: list[Any], at: Any, factors: Any) -> Any:
