@@ -4,6 +4,7 @@ import random
 import re
 import uuid
 import weakref
+from functools import partial
 from typing import Annotated, Literal
 
 import jsonschema
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from llguidance import LLParserLimits
 from pydantic import BaseModel, Field
 
 from inferq.protocol.bodies.structured import Structure
@@ -19,6 +21,7 @@ from tests.tiny_models import save_tiny_model, tiny_tokenizer
 from tests.worker.backends.direct import assignment, complete, make_backend, stream
 from tests.worker.chats import served
 from tests.worker.sentencepiece_style import sentencepiece_tokenizer
+from worker.engine.sequence import ConstraintError
 from worker.requests.constraints.grammar import Grammars
 from worker.requests.constraints.json_schema.limits import MAX_REFERENCE_DEPTH, MAX_REPETITIONS
 from worker.requests.constraints.schemas import json_rule
@@ -327,6 +330,45 @@ def test_prose_around_json_keeps_its_digits_and_its_quotes_mean_nothing():
         assert constraint.allowed()[token]
         constraint.accept(token)
     assert tokenizer.decode(np.flatnonzero(constraint.allowed())) == "}"
+
+
+def allow_lexer_states(monkeypatch, count):
+    limits = partial(LLParserLimits, max_lexer_states=count)
+    monkeypatch.setattr("worker.requests.constraints.grammar.LLParserLimits", limits)
+
+
+def test_requests_that_together_outgrow_a_grammars_lexer_all_go_on(monkeypatch):
+    allow_lexer_states(monkeypatch, 500)
+    grammars, vocabulary = grammars_of(tiny_tokenizer())
+    pattern = "[ab]*a[ab]{20}"  # Each of the last 21 characters doubles its states.
+    new, rng = grammars.compile(Structure("p", "regex", pattern)), random.Random(0)
+    letters = {letter: vocabulary.tokenizer.encode(letter)[0] for letter in "ab"}
+    first_matcher = new()._grammar.matcher
+    for _ in range(5):
+        texts = {new(): "" for _ in range(4)}
+        for _ in range(40):
+            for constraint in texts:
+                texts[constraint] += (letter := rng.choice("ab"))
+                constraint.accept(letters[letter])
+                may_end = constraint.allowed()[vocabulary.tokenizer.eos_token_id]
+                assert may_end == bool(re.fullmatch(pattern, texts[constraint]))
+    assert new()._grammar.matcher is not first_matcher
+
+
+def test_a_request_that_alone_outgrows_the_lexer_fails_no_other(monkeypatch):
+    allow_lexer_states(monkeypatch, 500)
+    grammars, vocabulary = grammars_of(tiny_tokenizer())
+    new = grammars.compile(Structure("p", "regex", "a{2000}|bbb"))
+    a, b = (vocabulary.tokenizer.encode(letter)[0] for letter in "ab")
+    costly, running = new(), new()
+    running.accept(b)
+    with pytest.raises(ConstraintError, match="too complex"):
+        for _ in range(2000):
+            costly.accept(a)
+    for constraint, left in (running, 2), (new(), 3):
+        for _ in range(left):
+            constraint.accept(b)
+        assert constraint.complete
 
 
 def test_choices_have_a_limit_on_their_total_size(backend):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
 import numpy as np
@@ -21,7 +22,7 @@ _KEPT_GRAMMARS = 32
 _MAX_PARSER_ITEMS = 10_000
 """Enough for an object that has as many properties as it may, all optional."""
 _SPELLED_BYTES = 32
-"""Of fixed text, of which a draft takes one token at a time."""
+"""How much fixed text is tokenised at once. A draft takes only the first token of it."""
 # Where the text is fixed, the model still chooses how to cut it into tokens.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
@@ -77,11 +78,15 @@ def structure_rule(structure: Structure) -> str:
 
 
 class _Grammar:
-    """What all the choices of all requests for one grammar share. It never changes."""
+    """What all the choices of all requests for one grammar share.
+
+    Copies of a matcher share its lexer, which gains states as they go. Once the lexer has run past
+    a limit, every copy fails.
+    """
 
     def __init__(self, tokens: GrammarTokens, lark: str, starts_text: bool) -> None:
         self.tokens, self._lark = tokens, lark
-        self.matcher = _matcher(tokens.tokenizer, lark)
+        self.matcher = self.new_matcher()
         self.shortened = tokens.shortened if starts_text else {}
         first = _matcher(tokens.first_tokenizer, lark) if self.shortened else self.matcher
         self.first_mask, self.complete = _next_tokens(first.deep_copy(), tokens)
@@ -91,13 +96,14 @@ class _Grammar:
         if not self.first_mask.any():
             raise ConstraintError("it allows only an empty text, and this model has no EOS token")
 
+    def new_matcher(self) -> LLMatcher:
+        """With a lexer of its own."""
+        return _matcher(self.tokens.tokenizer, self._lark)
+
     @cached_property
     def draft_matcher(self) -> LLMatcher:
-        """Copies of a matcher share its lexer, so one that runs past a limit fails them all.
-
-        Looking far ahead can do that, and must not fail a request. So drafts have their own.
-        """
-        return _matcher(self.tokens.tokenizer, self._lark)
+        """Looking far ahead can run past a limit, so drafts have a lexer of their own."""
+        return self.new_matcher()
 
 
 class _Constraint:
@@ -105,9 +111,9 @@ class _Constraint:
         self._grammar = grammar
         self._numbers = NumberLimit(grammar.tokens.digits) if is_json else None
         self._matcher: LLMatcher | None = None
+        self._consumed: list[int] = []
         self._draft_matcher: LLMatcher | None = None
-        self._unfollowed: list[int] = []
-        """The tokens that the draft matcher has yet to consume."""
+        self._draft_consumed = 0
         self._mask = grammar.first_mask
         self.complete = grammar.complete
 
@@ -124,20 +130,32 @@ class _Constraint:
             if token in grammar.shortened:
                 tokens = grammar.tokens.bytewise(grammar.shortened[token])
         self._matcher.consume_tokens(tokens)
-        self._unfollowed += tokens
+        self._consumed += tokens
         if self._numbers and token in grammar.tokens.markup:
             self._numbers.reset()
         elif self._numbers:
             self._numbers.read(grammar.tokens.vocabulary.token_bytes(token))
         try:
-            self._mask, self.complete = _next_tokens(self._matcher, grammar.tokens, self._numbers)
+            self._mask, self.complete = self._next_tokens(self._matcher)
         except ConstraintError as error:
             raise ConstraintError(f"The structured output cannot go on: {error}.") from None
 
+    def _next_tokens(self, matcher: LLMatcher) -> tuple[NDArray[np.bool_], bool]:
+        """Other requests may have filled the shared lexer, so an error counts only on a new one."""
+        grammar = self._grammar
+        with suppress(ConstraintError):
+            return _next_tokens(matcher, grammar.tokens, self._numbers)
+        renewed = grammar.new_matcher()
+        self._matcher = renewed.deep_copy()
+        self._matcher.consume_tokens(self._consumed)
+        allowed = _next_tokens(self._matcher, grammar.tokens, self._numbers)
+        grammar.matcher = renewed
+        return allowed
+
     def lookahead(self) -> Lookahead | None:
         matcher = self._draft_matcher or self._grammar.draft_matcher.deep_copy()
-        matcher.consume_tokens(self._unfollowed)
-        self._draft_matcher, self._unfollowed = matcher, []
+        matcher.consume_tokens(self._consumed[self._draft_consumed :])
+        self._draft_matcher, self._draft_consumed = matcher, len(self._consumed)
         return None if matcher.is_error() else _Lookahead(matcher, self._grammar.tokens)
 
 

@@ -6,6 +6,7 @@ NO_TEXT = "no text that this model can write satisfies it"
 TOO_COSTLY = "it is too complex to enforce"
 _REWORDED = {
     "too many expressions": TOO_COSTLY,
+    "too many states": TOO_COSTLY,
     "lexer precomputation": TOO_COSTLY,
     "Current row has": TOO_COSTLY,
     "fuel exhausted": TOO_COSTLY,
