@@ -43,7 +43,7 @@ app.add_typer(keys.app, name="keys")
 
 def main() -> None:
     prefer_own_packages()
-    atexit.register(gc.freeze)  # To collect the libraries' objects would delay the exit.
+    atexit.register(_skip_last_collection)
     # SIGTERM unwinds as Ctrl-C does, so that `with` blocks stop what they started.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
@@ -58,3 +58,9 @@ def main() -> None:
         else:
             raise
         sys.exit(1)
+
+
+def _skip_last_collection() -> None:
+    """To collect the libraries' objects would delay the exit."""
+    if "triton" not in sys.modules:  # It would report its own as leaked.
+        gc.freeze()

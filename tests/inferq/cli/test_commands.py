@@ -3,6 +3,8 @@
 import json
 import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -176,3 +178,10 @@ def test_serve_stops_cleanly_on_ctrl_c(tmp_path):
         server.signal(signal.SIGINT)
         assert server.wait() == 0
         assert "Traceback" not in server.log
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_a_command_that_has_imported_triton_exits_in_silence():
+    code = "import triton.language; from inferq.cli import main; main()"
+    ended = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "")
