@@ -112,8 +112,8 @@ class Coordinator:
             )
             stack.callback(store.close)
             check_exposure(store, settings.host, settings.allow_no_keys)
-            # No other process writes to a private one's database, and it shares its cores with a
-            # worker, whose kernels all wait while one of their threads is interrupted.
+            # A private coordinator need not look for other processes' writes. Each look would also
+            # interrupt a thread of the worker on the same cores, for which the others then wait.
             is_private = settings.private_key is not None
             wakeups = Wakeups(None if is_private else partial(find_changes, store.database))
             store.subscribe(wakeups.deliver)

@@ -39,7 +39,7 @@ def precompiling(options: WorkerOptions, device: torch.device) -> Iterator[None]
 
 
 def _dtypes_to_compile(options: WorkerOptions, device: torch.device) -> tuple[torch.dtype, ...]:
-    """The model's and its checkpoint's. None, unless the cache is empty and there is room."""
+    """The model's and its checkpoint's. Empty if kernels are cached already, or RAM is short."""
     if takes_cuda_path(device):
         return ()
     from worker.model.cpu.kernels.caching import cache_folder  # A GPU machine need not have numba.

@@ -102,7 +102,7 @@ class PagedEngine:
         Tokens that need no pass come first, and one a call, so that a stop string ends a sequence
         at the very token that completes it.
         """
-        advanced = self._verify_drafts() + self._append_forced() or self._run_next()
+        advanced = (self._verify_drafts() + self._append_forced()) or self._run_next()
         self._constrained = dict.fromkeys(each for each in advanced if each.constraint)
         for sequence in advanced:
             if sequence.finish_reason:

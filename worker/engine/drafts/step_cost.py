@@ -5,10 +5,10 @@ import math
 _OCTAVES = 12
 _NOISE = 0.15
 """How far the log of a step's time strays from what its size explains."""
-_DOUBT = 0.25
+_PRIOR_DEVIATION = 0.25
 """How far an exponent may be from its first guess."""
 _FORGETTING = 0.002
-"""So that a size which once seemed too dear is tried again."""
+"""Each step moves exponents back towards their first guess, so that every size is retried."""
 
 
 class StepCost:
@@ -17,7 +17,7 @@ class StepCost:
     The exponent is near 0 where a step is bound by reading the weights, and near 1 where it is
     bound by arithmetic. Each step is compared with the one before, which cancels whatever changes
     slowly: the contexts' lengths and the machine's other work. A Kalman filter shares out the
-    surprise among the octaves between the two sizes.
+    error of its prediction among the octaves between the two sizes.
     """
 
     def __init__(self, overhead: float) -> None:
@@ -25,7 +25,7 @@ class StepCost:
         sizes = (2 ** (octave + 0.5) for octave in range(_OCTAVES))
         self._guesses = [size / (size + overhead) for size in sizes]
         self._exponents = list(self._guesses)
-        self._variances = [_DOUBT**2] * _OCTAVES
+        self._variances = [_PRIOR_DEVIATION**2] * _OCTAVES
         self._last: tuple[int, float] | None = None
 
     def growth(self, tokens: int) -> float:
@@ -43,13 +43,14 @@ class StepCost:
         spread += _NOISE**2
         # A step that the system interrupted says nothing about its size.
         most = 2 * math.sqrt(spread)
-        surprise = min(max(math.log(seconds / last[1]) - expected, -most), most)
+        error = min(max(math.log(seconds / last[1]) - expected, -most), most)
         for octave, span in enumerate(spans):
             exponent, variance = self._exponents[octave], self._variances[octave]
             gain = variance * span / spread
-            exponent += gain * surprise + _FORGETTING * (self._guesses[octave] - exponent)
+            exponent += gain * error + _FORGETTING * (self._guesses[octave] - exponent)
             self._exponents[octave] = min(max(exponent, 0.02), 1)
-            self._variances[octave] += _FORGETTING * (_DOUBT**2 - variance) - gain * span * variance
+            regained = _FORGETTING * (_PRIOR_DEVIATION**2 - variance)
+            self._variances[octave] += regained - gain * span * variance
 
     def skip(self) -> None:
         """A step that is not like the others has run."""

@@ -14,7 +14,7 @@ from worker.model.transfer import to_device
 
 _MOST_SPLITS = 32
 _MOST_TEAM_SPLITS = 8
-"""Of those. Each writes a result for every member, which soon outweighs the keys that it reads."""
+"""Of a common prefix. Each split writes a result for every member, so more would not pay."""
 _PROGRAMS_A_PROCESSOR = 4
 """A decoding step with fewer programs than this splits its contexts, to fill the device."""
 _SMALLEST_PRODUCT = 16
