@@ -37,7 +37,6 @@ SLOW_PATHS = (
     "worker/model/test_families.py",
     "worker/model/test_fusion.py",
     "worker/model/test_images.py",
-    "worker/model/test_int8.py::test_every_variant",
     "worker/model/test_kernels.py",
     "worker/model/quantized/",
     "worker/model/test_pool.py",

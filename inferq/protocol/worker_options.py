@@ -176,7 +176,7 @@ class WorkerOptions:
     )
     """`auto` is bfloat16 where the device has instructions for it, and float32 elsewhere."""
     quantize: str | None = _option(
-        None, "--quantize", "int8", "On a CPU, keep the weights in 8 bits.", _one_of(QUANTIZATIONS)
+        None, "--quantize", "int8", "On a CPU, multiply with 8-bit weights.", _one_of(QUANTIZATIONS)
     )
     threads: int | None = _option(None, "--threads", "N", "CPU threads for the model.", _count)
     kv_cache_bytes: int | None = _option(

@@ -127,6 +127,7 @@ def check_products():
     return digest.hexdigest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", OTHER_VARIANTS)
 def test_every_variant_of_the_products_is_right(variant):
     """numba is told to compile for another processor, in a process of its own."""

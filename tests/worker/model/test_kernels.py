@@ -1,19 +1,24 @@
 """The CPU kernels, and the layers made of them, against torch and transformers."""
 
 import os
+import random
 import subprocess
 import sys
+from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.functional import linear
+from transformers import AutoTokenizer
 
+from benchmarks.workloads import text
 from inferq.protocol.worker_options import WorkerOptions
 from tests.tiny_models import save_tiny_model
 from tests.tiny_pooling import save_embedder
 from tests.worker.backends.direct import make_backend
-from tests.worker.engines import CPU, load
+from tests.worker.engines import CPU, SMOLLM, load
 from worker.backends.selection import load_local_backend
 from worker.engine.block_pool import BlockPool
 from worker.engine.plan import Plan
@@ -27,6 +32,7 @@ from worker.model.errors import LoadError
 from worker.model.forms import ACTIVATIONS
 from worker.model.load.loading import load_model
 from worker.model.preparation import prepare_runner
+from worker.model.step import blank_step
 
 PROMPT = [int(token) for token in np.random.default_rng(0).integers(300, size=70)]
 # Rows, outputs and inputs on both sides of a tile, a panel and a block of rows.
@@ -126,6 +132,34 @@ def test_int8_is_close_but_not_equal(tiny_llama):
     logits, fused_layers = paged_logits(tiny_llama, dtype="float32", quantize="int8")
     assert fused_layers == 2
     assert 1e-3 < logit_error(logits, stock_logits(tiny_llama)) < 0.08
+
+
+def test_int8_logits_are_the_same_to_the_bit_however_a_prompt_is_cut(tiny_llama):
+    """Rounding would turn a difference in the last bit into one that can change a token."""
+    options = WorkerOptions(model=str(tiny_llama), dtype="float32", quantize="int8")
+    runner = prepare_runner(load_model(options, CPU), replace(options, kv_cache_bytes=2**20))
+
+    def logits(*bounds):
+        steps = [blank_step([range(*span)], np.arange(3)[None]) for span in pairwise(bounds)]
+        tokens = np.array(PROMPT)
+        return torch.cat([runner.run(replace(s, tokens=tokens[s.positions])) for s in steps])
+
+    assert torch.equal(logits(0, 70), logits(0, 33, 34, 36, 41, 69, 70))
+
+
+def test_int8_keeps_the_distributions_of_a_trained_model():
+    """Its outliers are real. Unsmoothed, or with a scale for each 32 numbers, it is over the limit."""
+    options = WorkerOptions(model=SMOLLM, dtype="float32", quantize="int8", kv_cache_bytes=2**24)
+    loaded = load_model(options, CPU)
+    tokens = np.array(AutoTokenizer.from_pretrained(SMOLLM).encode(text(random.Random(0), 200)))
+    with torch.inference_mode():
+        exact = loaded.model(torch.from_numpy(tokens)[None]).logits[0].log_softmax(1)
+    runner = prepare_runner(loaded, options)
+    step = replace(blank_step([range(len(tokens))], np.arange(8)[None]), tokens=tokens)
+    divergence = (exact.exp() * (exact - runner.run(step).log_softmax(1))).sum(1).mean()
+    print("KL", divergence)
+    assert runner.fused_layers == 30
+    assert divergence < 0.005
 
 
 def test_int8_shows_in_the_fingerprint(tiny_llama):
