@@ -49,7 +49,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
     },
 }
-_QUERY_GAIN, _MLP_GAIN, _LOGIT_GAIN, _UNUSED_GAIN = 6, 4, 8, 0.1
+_ATTENTION_GAIN, _LOGIT_GAIN, _UNUSED_GAIN = 0.02, 8, 0.1
 
 
 def build(shape: dict[str, Any], folder: Path) -> None:
@@ -73,10 +73,10 @@ def build(shape: dict[str, Any], folder: Path) -> None:
 def _vary_text(model: PreTrainedModel, printable: list[int]) -> None:
     """So that it writes `printable` tokens only, in no cycle. The arithmetic stays the same."""
     # Random attention is nearly even, so all positions come to one state and one greedy token,
-    # and speculative decoding skips most steps. Sharp attention and strong MLPs keep them apart.
+    # and speculative decoding skips most steps. With faint attention, a token's MLPs pick the next.
+    # Sharp attention would do too, but it magnifies rounding until the probe refuses int8.
     for layer in model.model.layers:
-        layer.self_attn.q_norm.weight *= _QUERY_GAIN
-        layer.mlp.down_proj.weight *= _MLP_GAIN
+        layer.self_attn.o_proj.weight *= _ATTENTION_GAIN
     # llama-server fails a text that is not UTF-8, and the head is wider than the tokenizer. With
     # the other logits far apart, tokens whose logits stay near 0 are not even sampled.
     model.model.norm.weight *= _LOGIT_GAIN

@@ -1,6 +1,6 @@
 """Starts the paged engine, with the limits that suit a device."""
 
-import time
+from time import perf_counter
 
 import torch
 
@@ -28,4 +28,4 @@ def start_engine(
         return PipelinedEngine(runner, limits, pipeline)
     if isinstance(runner, CudaRunner):  # Neither ranks nor stages can take a placeholder.
         return OverlappedEngine(runner, limits)
-    return PagedEngine(runner, limits, clock=time.perf_counter)
+    return PagedEngine(runner, limits, clock=perf_counter)

@@ -1,18 +1,22 @@
 """Runs requests on a back end directly, with no coordinator."""
 
 from itertools import count
+from unittest.mock import patch
 
 from inferq.protocol.errors import error_from_reply
 from inferq.protocol.work import Assignment, Lease
 from inferq.protocol.worker_options import WorkerOptions
 from worker.backends.selection import load_local_backend
+from worker.engine import startup
 
 _numbers = count()
 
 
 def make_backend(model, **options):
     options = {"dtype": "float32", "kv_cache_bytes": 2**26, **options}
-    return load_local_backend(WorkerOptions(model=str(model), **options))
+    # With a clock that stands still, the drafts and so the steps are the same in every run.
+    with patch.object(startup, "perf_counter", lambda: 0.0):
+        return load_local_backend(WorkerOptions(model=str(model), **options))
 
 
 def assignment(**body):

@@ -1,11 +1,15 @@
 """Going on from a checkpoint, and after memory has run out."""
 
+from dataclasses import replace
+from unittest.mock import patch
+
 import pytest
 import torch
 
 from tests.tiny_models import tiny_tokenizer
 from tests.worker.backends.direct import assignment, complete, make_backend
 from worker.engine.engine import PagedEngine
+from worker.engine.startup import LIMITS
 from worker.model.runner import Runner
 
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
@@ -20,14 +24,20 @@ REQUESTS = {
 }
 
 
+def without_drafts(model):
+    """So that a job's steps do not depend on what earlier jobs have taught the back end."""
+    with patch.dict(LIMITS, cpu=replace(LIMITS["cpu"], step_overhead=0)):
+        return make_backend(model)
+
+
 @pytest.fixture(scope="module")
 def first(tiny_llama):
-    return make_backend(tiny_llama)
+    return without_drafts(tiny_llama)
 
 
 @pytest.fixture
 def second(tiny_llama):
-    return make_backend(tiny_llama)
+    return without_drafts(tiny_llama)
 
 
 def finish(backend, *jobs):
@@ -77,6 +87,18 @@ def test_a_resumed_job_gives_what_it_would_have_given_undisturbed(first, second,
         assert (
             outcome.result["usage"]["total_tokens"] == undisturbed.result["usage"]["total_tokens"]
         )
+
+
+def test_a_job_resumes_from_between_drafts(first, tiny_llama):
+    job = assignment(prompt="The river", max_tokens=80, logit_bias={"70": 100}, logprobs=1)
+    drafting = make_backend(tiny_llama)
+    [undrafted], most = finish(first, job)
+    finish(drafting, job)  # It learns that drafts pay.
+    _, steps = finish(drafting, job)
+    assert steps < most
+    resumed = job.model_copy(update={"checkpoint": interrupt(drafting, job, steps // 3)})
+    [outcome], _ = finish(drafting, resumed)
+    assert_alike(outcome.result["choices"], undrafted.result["choices"])
 
 
 @pytest.mark.parametrize(

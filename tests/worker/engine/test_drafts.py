@@ -253,7 +253,6 @@ def backend(tiny_llama):
 def test_structured_replies_are_those_of_a_token_at_a_time(backend, monkeypatch):
     steps, run = [], Runner.run
     monkeypatch.setattr(Runner, "run", lambda self, step: steps.append(step) or run(self, step))
-    monkeypatch.setattr(backend._engine, "_clock", None)
 
     def replies():
         steps.clear()

@@ -148,7 +148,7 @@ def test_int8_logits_are_the_same_to_the_bit_however_a_prompt_is_cut(tiny_llama)
 
 
 def test_int8_keeps_the_distributions_of_a_trained_model():
-    """Its outliers are real. Unsmoothed, or with a scale for each 32 numbers, it is over the limit."""
+    """Its inputs have outliers, which random weights do not give."""
     options = WorkerOptions(model=SMOLLM, dtype="float32", quantize="int8", kv_cache_bytes=2**24)
     loaded = load_model(options, CPU)
     tokens = np.array(AutoTokenizer.from_pretrained(SMOLLM).encode(text(random.Random(0), 200)))
@@ -157,9 +157,8 @@ def test_int8_keeps_the_distributions_of_a_trained_model():
     runner = prepare_runner(loaded, options)
     step = replace(blank_step([range(len(tokens))], np.arange(8)[None]), tokens=tokens)
     divergence = (exact.exp() * (exact - runner.run(step).log_softmax(1))).sum(1).mean()
-    print("KL", divergence)
     assert runner.fused_layers == 30
-    assert divergence < 0.005
+    assert divergence < 0.004
 
 
 def test_int8_shows_in_the_fingerprint(tiny_llama):
