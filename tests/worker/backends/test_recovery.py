@@ -89,14 +89,13 @@ def test_a_resumed_job_gives_what_it_would_have_given_undisturbed(first, second,
         )
 
 
-def test_a_job_resumes_from_between_drafts(first, tiny_llama):
+def test_a_job_resumes_from_between_drafts(first, tiny_llama, monkeypatch):
     job = assignment(prompt="The river", max_tokens=80, logit_bias={"70": 100}, logprobs=1)
-    drafting = make_backend(tiny_llama)
-    [undrafted], most = finish(first, job)
-    finish(drafting, job)  # It learns that drafts pay.
-    _, steps = finish(drafting, job)
-    assert steps < most
-    resumed = job.model_copy(update={"checkpoint": interrupt(drafting, job, steps // 3)})
+    [undrafted], _ = finish(first, job)
+    drafting, passes, run = make_backend(tiny_llama), [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda self, step: passes.append(step) or run(self, step))
+    resumed = job.model_copy(update={"checkpoint": interrupt(drafting, job, 25)})
+    assert len(passes) < 25
     [outcome], _ = finish(drafting, resumed)
     assert_alike(outcome.result["choices"], undrafted.result["choices"])
 
