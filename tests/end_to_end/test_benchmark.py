@@ -234,6 +234,7 @@ def test_text_that_is_copied_or_repeated_is_counted():
 
 def test_random_weights_write_whole_characters_in_no_cycle(tmp_path):
     small = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6, "head_dim": 32}
+    small["initializer_range"] = 0.04  # So that its MLPs get inputs as large as the whole shape's.
     build(SHAPES["qwen3-0.6b"] | small | {"vocab_size": 60_000}, tmp_path)
     engine = BareEngine(WorkerOptions(model=str(tmp_path), dtype="float32"))
     lines = [{**line, "model": str(tmp_path)} for line in cut("mixed", 4) + cut("single")]
