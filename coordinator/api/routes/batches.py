@@ -1,6 +1,6 @@
 """`/v1/batches`: OpenAI's routes, and a batch's results while it still runs."""
 
-import asyncio
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Request
@@ -11,8 +11,8 @@ from pydantic import ConfigDict, Field
 from coordinator.api.http.parsing import Body, PageQuery, Query, idempotency_key, read, read_query
 from coordinator.api.openapi import IdempotencyKey, describe
 from coordinator.api.routes.files import Expiry
+from coordinator.api.routes.long_poll import ended_or_explained
 from coordinator.api.services import Injected
-from coordinator.store import Store
 from coordinator.store.wait_reasons import explain
 from inferq.protocol.records import Batch, Page
 from inferq.protocol.work import MAX_POLL_SECONDS
@@ -78,20 +78,9 @@ def list_batches(request: Request, services: Injected) -> Page[Batch]:
 @describe(query=BatchQuery)
 async def get_batch(batch_id: str, request: Request, services: Injected) -> Batch:
     query = read_query(request, BatchQuery)
-    deadline = asyncio.get_running_loop().time() + query.wait
-    if query.wait:
-        with services.wakeups.for_batch(batch_id, request.receive) as waiter:
-            batch = await run_in_threadpool(services.store.batches.get, batch_id)
-            if batch.ended:
-                return batch
-            await waiter.wait(deadline)
-    return await run_in_threadpool(_explained_batch, services.store, batch_id)
-
-
-def _explained_batch(store: Store, batch_id: str) -> Batch:
-    batch = store.batches.get(batch_id)
-    explain(store, [batch])
-    return batch
+    get = partial(services.store.batches.get, batch_id)
+    ending = services.wakeups.for_batch(batch_id, request.receive)
+    return await ended_or_explained(services.store, get, ending, query.wait)
 
 
 @router.post("/{batch_id}/cancel")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -22,9 +23,9 @@ from coordinator.api.http.streams import ChunkEvents, StreamedCall
 from coordinator.api.no_worker_timeout import CHECK_SECONDS, NoWorkerTimeout
 from coordinator.api.openapi import IdempotencyKey, describe
 from coordinator.api.routes import responses
+from coordinator.api.routes.long_poll import ended_or_explained
 from coordinator.api.services import Injected
 from coordinator.events.waiters import Waiter
-from coordinator.store import Store
 from coordinator.store.wait_reasons import explain
 from inferq.protocol.endpoints import ENDPOINTS, RESPONSES
 from inferq.protocol.fields import invalid
@@ -71,20 +72,9 @@ def list_jobs(request: Request, services: Injected) -> Page[Job]:
 @describe(query=JobQuery)
 async def get_job(job_id: str, request: Request, services: Injected) -> Job:
     query = read_query(request, JobQuery)
-    deadline = asyncio.get_running_loop().time() + query.wait
-    if query.wait:
-        with services.wakeups.for_job(job_id, request.receive) as waiter:
-            job = await run_in_threadpool(services.store.jobs.get, job_id)
-            if job.ended:
-                return job
-            await waiter.wait(deadline)
-    return await run_in_threadpool(_explained_job, services.store, job_id)
-
-
-def _explained_job(store: Store, job_id: str) -> Job:
-    job = store.jobs.get(job_id)
-    explain(store, [job])
-    return job
+    get = partial(services.store.jobs.get, job_id)
+    ending = services.wakeups.for_job(job_id, request.receive)
+    return await ended_or_explained(services.store, get, ending, query.wait)
 
 
 @router.post("/v1/jobs/{job_id}/cancel")
