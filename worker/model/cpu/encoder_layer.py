@@ -7,7 +7,7 @@ from torch import nn
 
 from worker.model.cpu.kernels.encoder import attend, layer_norm
 from worker.model.cpu.kernels.epilogue import ADD, GELU, STORE
-from worker.model.cpu.kernels.simd import Array, as_array, as_tensor
+from worker.model.cpu.kernels.simd import Array, aligned, as_array, as_tensor
 from worker.model.cpu.weights import Packer
 from worker.model.fusion import joined
 
@@ -46,26 +46,21 @@ class CpuEncoderLayer:
         With `first_only` they have a row for each sequence's first token alone.
         """
         threads, (tokens, hidden) = torch.get_num_threads(), stream.shape
-        qkv = _aligned((tokens, 3 * hidden), torch.float32)
+        qkv = aligned((tokens, 3 * hidden), torch.float32)
         self._qkv.into(qkv, operand, STORE, threads)
         if first_only:
             stream = stream[starts[:-1]]
             operand = self.as_operand(stream)
-        attended = _aligned(stream.shape, self._operand)
+        attended = aligned(stream.shape, self._operand)
         by_head = qkv.reshape(tokens, 3, self._heads, -1)
         attend(attended, by_head, starts, self._scale, first_only, threads)
         self._output.into(stream, attended, ADD, threads)
         layer_norm(stream, operand, *self._norms[0])
-        inner = _aligned((len(stream), self._inner_size), self._operand)
+        inner = aligned((len(stream), self._inner_size), self._operand)
         self._up.into(inner, operand, GELU, threads)
         self._down.into(stream, inner, ADD, threads)
         layer_norm(stream, operand, *self._norms[1])
         return stream, operand
-
-
-def _aligned(shape: tuple[int, ...], dtype: torch.dtype) -> Array:
-    """torch starts a tensor on a cache line, so that no vector store straddles two."""
-    return as_array(torch.empty(shape, dtype=dtype), dtype)
 
 
 def _as_arrays(norm: nn.LayerNorm) -> tuple[Array, float]:
